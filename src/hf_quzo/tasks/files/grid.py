@@ -1,0 +1,107 @@
+"""From a spreadsheet's grid of cells to named columns: finds the header and skips what is not data."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.tasks.cells import as_text, column_key, label_key, listed
+from hf_quzo.tasks.files.table import Style, Table, check_size
+
+Line = tuple[int, list[Any]]  # a line's number in the file, and its cells
+
+_MAX_TITLE_LINES = 20
+_SAMPLE_LINES = 200
+_VALUE = re.compile(r"[-+]?\d[\d\s.,:/T-]*")  # a number, date or time, which no header would be
+
+
+def table_from_grid(name: str, grid: list[Line], style: Style, expected: Sequence[str] = ()) -> Table:
+    """`expected` names columns that the caller will ask for, which settles where the header is."""
+    lines = [(number, cells) for number, cells in grid if _filled(cells)]
+    if not lines:
+        return Table(name, [], [], style)
+    start = _header_index(lines, expected)
+    header, body = lines[start][1], lines[start + 1 :]
+    check_size(name, rows=len(body), columns=len(header))
+    data = [line for line in body if not _repeats(line[1], header)]
+    if has_header := not _is_data(header, data):
+        columns = _column_names(name, header, data)
+    else:
+        data = lines[start:]
+        columns = {index: f"column{index + 1}" for index in range(len(header))}
+    _check_widths(name, data, len(header), style)
+    rows = [{column: cells[i] if i < len(cells) else None for i, column in columns.items()} for _, cells in data]
+    skipped = {
+        "lines above the header": start,
+        "empty rows": len(grid) - len(lines),
+        "repeats of the header": len(body) - len(data) if has_header else 0,
+    }
+    notes = [f"skipped {count} {what}" for what, count in skipped.items() if count]
+    if not has_header:
+        notes.append(f"found no header, so the columns are {listed(columns.values())}")
+    return Table(name, list(columns.values()), rows, replace(style, has_header=has_header), notes)
+
+
+def _filled(cells: list[Any]) -> int:
+    return sum(cell is not None and bool(str(cell).strip()) for cell in cells)
+
+
+def _header_index(lines: list[Line], expected: Sequence[str]) -> int:
+    top = [cells for _, cells in lines[:_MAX_TITLE_LINES]]
+    wanted = {column_key(name) for name in expected}
+    for index, cells in enumerate(top):
+        if wanted and wanted <= {column_key(as_text(cell)) for cell in cells}:
+            return index
+    usual = Counter(_filled(cells) for _, cells in reversed(lines[:_SAMPLE_LINES])).most_common(1)[0][0]
+    # A header may leave one column unnamed, as pandas does its index.
+    wide = [index for index, cells in enumerate(top) if _filled(cells) >= max(usual - 1, min(usual, 2))]
+    if not wide:
+        return 0
+    # A title block can be as wide as the table ("Exported:, 3 May"), but an empty line sets it apart.
+    for index in wide[1:4]:
+        follows_gap = lines[index][0] > lines[index - 1][0] + 1
+        if follows_gap and _looks_like_header(top[index], lines[index + 1 :]):
+            return wide[0] if _looks_like_header(top[wide[0]], lines[index + 1 :]) else index
+    return wide[0]
+
+
+def _looks_like_header(cells: list[Any], below: list[Line]) -> bool:
+    names = [text for text in map(as_text, cells) if text]
+    is_plain = all(len(name.split()) <= 4 and name[-1] not in ":." and not _VALUE.fullmatch(name) for name in names)
+    return is_plain and not _is_data(cells, below)
+
+
+def _repeats(cells: list[Any], header: list[Any]) -> bool:
+    return len(header) > 1 and cells == header
+
+
+def _is_data(first: list[Any], below: list[Line]) -> bool:
+    """A first line is data when one of its cells comes again lower in the same column, as labels do."""
+    return len(first) > 1 and any(
+        key and sum(label_key(cells[i]) == key for _, cells in below[:_SAMPLE_LINES] if i < len(cells)) >= 2
+        for i, key in enumerate(map(label_key, first))
+    )
+
+
+def _column_names(name: str, header: list[Any], data: list[Line]) -> dict[int, str]:
+    columns = {}
+    for index, cell in enumerate(header):
+        if title := " ".join(as_text(cell).split()):
+            columns[index] = title
+        elif any(_filled(cells[index : index + 1]) for _, cells in data):
+            columns[index] = f"column{index + 1}"
+    counts = Counter(map(column_key, columns.values()))
+    if twice := [column for column in columns.values() if counts[column_key(column)] > 1]:
+        raise QuZOError(f"{name} has the same column more than once: {listed(twice)}. Rename or delete one.")
+    return columns
+
+
+def _check_widths(name: str, data: list[Line], width: int, style: Style) -> None:
+    for number, cells in data:
+        if _filled(cells[width:]):
+            raise QuZOError(
+                f"{name}, line {number}: {len(cells)} cells, but the header has {width}. "
+                f"Put double quotes around text that contains {style.delimiter!r}."
+            )

@@ -1,0 +1,76 @@
+"""JSON and JSON Lines. Either may be saved under the other's extension."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.tasks.cells import listed
+from hf_quzo.tasks.files.decoding import decode
+from hf_quzo.tasks.files.table import Style, Table, check_size, table_from_records
+
+_NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined keep a byte-order mark at each seam
+
+
+def read(path: Path, expected: Sequence[str]) -> Table:
+    text, _ = decode(path.read_bytes(), path.name)
+    records = list(_values(text, path.name))
+    style = Style("jsonl")
+    is_one_line_of_jsonl = path.suffix.lower() != ".json" and records and isinstance(records[0], dict)
+    if len(records) == 1 and not is_one_line_of_jsonl:
+        records, container = _unwrap(records[0], path.name)
+        style = Style("json", container=container)
+    for number, record in enumerate(records, 1):
+        if not isinstance(record, dict):
+            raise QuZOError(f'{path.name}, row {number}: each row must be an object, such as {{"text": "..."}}.')
+    return table_from_records(path.name, records, style)
+
+
+def write(table: Table, path: Path) -> None:
+    if table.style.format == "jsonl":
+        text = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in table.rows)
+    else:
+        document = {table.style.container: table.rows} if table.style.container else table.rows
+        text = json.dumps(document, ensure_ascii=False, default=str, indent=2) + "\n"
+    path.write_bytes(text.encode(errors="backslashreplace"))
+
+
+def cell_text(value: Any) -> str:
+    """A value as one cell of a flat file."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value)
+
+
+def _values(text: str, name: str) -> Iterator[Any]:
+    decoder, end, count = json.JSONDecoder(strict=False), 0, 0
+    while start := _NEXT_VALUE.search(text, end):
+        try:
+            value, end = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise QuZOError(
+                f"{name}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). Correct it there."
+            ) from None
+        except (RecursionError, ValueError):
+            raise QuZOError(f"{name}, row {count + 1}: a value is too long or too deeply nested. Remove it.") from None
+        count += 1
+        check_size(name, rows=count)
+        yield value
+
+
+def _unwrap(document: Any, name: str) -> tuple[list[Any], str | None]:
+    """The rows of a JSON document, and the key that holds them."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document], None
+    holders = [key for key, value in document.items() if isinstance(value, list) and value and type(value[0]) is dict]
+    if len(holders) > 1:
+        raise QuZOError(f"{name} holds several lists of rows: {listed(holders)}. Save each as a file of its own.")
+    if holders:
+        return document[holders[0]], holders[0]
+    # By column, as pandas and datasets write a table.
+    columns = [dict(enumerate(value)) if isinstance(value, list) else value for value in document.values()]
+    if columns and all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
+        return [{key: column[i] for key, column in zip(document, columns, strict=True)} for i in columns[0]], None
+    return [document], None

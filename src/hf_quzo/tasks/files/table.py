@@ -1,0 +1,67 @@
+"""The rows of one file, with what it takes to write them back the same way."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.tasks.cells import column_key, listed, lookup
+
+MAX_BYTES = 512 * 2**20
+MAX_ROWS = 1_000_000
+MAX_COLUMNS = 1_000
+MAX_CELL_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a file was saved."""
+
+    format: str = "jsonl"
+    encoding: str = "utf-8"
+    delimiter: str = ","
+    newline: str = "\n"
+    has_header: bool = True
+    container: str | None = None  # the sheet, or the JSON key, that holds the rows
+    schema: Any = None  # a Parquet file's column types
+
+
+@dataclass
+class Table:
+    """Rows by column name. Cells are as the file has them: nothing is converted to a number or to "missing"."""
+
+    name: str
+    columns: list[str]
+    rows: list[dict[str, Any]]
+    style: Style = Style()
+    notes: list[str] = field(default_factory=list)  # what was skipped or guessed, for the user to check
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # for the integer columns of a Hub data set
+
+    def column(self, name: str) -> str:
+        """The table's own spelling of a column, which may be nested (`answers.text`)."""
+        if name in self.columns:
+            return name
+        for column in self.columns:
+            if column_key(column) == column_key(name):
+                return column
+        if "." in name and any(lookup(row, name) is not None for row in self.rows):
+            return name
+        raise QuZOError(f"{self.name} has no column {name!r}. Its columns are {listed(self.columns)}.")
+
+
+def check_size(name: str, *, size: int = 0, rows: int = 0, columns: int = 0) -> None:
+    """Refuse input past the limits. Readers call this as soon as they know a figure."""
+    if size > MAX_BYTES:
+        raise QuZOError(f"{name} holds more than the limit of {MAX_BYTES // 2**20} MiB. Use a part of its rows.")
+    if rows > MAX_ROWS:
+        raise QuZOError(f"{name} has more than the limit of {MAX_ROWS:,} rows. Use a part of them.")
+    if columns > MAX_COLUMNS:
+        raise QuZOError(f"{name} has more than the limit of {MAX_COLUMNS:,} columns. Keep those that you need.")
+
+
+def table_from_records(name: str, records: list[dict[str, Any]], style: Style = Style()) -> Table:
+    """A table from mappings, whose keys may differ from row to row."""
+    columns = list(dict.fromkeys(key for record in records for key in record))
+    check_size(name, rows=len(records), columns=len(columns))
+    rows = [record for record in records if record]
+    notes = [f"skipped {len(records) - len(rows)} empty rows"] if len(rows) < len(records) else []
+    return Table(name, columns, rows, style, notes)

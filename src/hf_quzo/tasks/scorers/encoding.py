@@ -1,0 +1,144 @@
+"""Text to tokens, and tokens to the sequences that each family of model reads."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.tasks.task import UnusableRow
+from hf_quzo.tasks.template import MASK, Prompt
+
+_MAX_CHARACTERS_A_TOKEN = 16  # spares the tokenizer the bulk of an enormous cell
+_ANCHOR = "Answer:"
+
+
+@dataclass(frozen=True)
+class Context:
+    """A prompt's tokens, on either side of its answer."""
+
+    before: list[int]
+    after: list[int]  # for a masked model only
+    is_truncated: bool
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One input of the model, with the tokens that it should predict and where."""
+
+    input_ids: list[int]
+    positions: list[int]
+    targets: list[int]
+    decoder_input_ids: list[int] | None = None
+
+
+class Encoder:
+    """Hides the differences among causal, masked and encoder-decoder models."""
+
+    def __init__(self, tokenizer: Any, config: Any, max_length: int) -> None:
+        self.tokenizer = tokenizer
+        self.family = model_family(config)
+        self.pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
+        self._decoder_start = getattr(config, "decoder_start_token_id", None)
+        self._opening, self._closing = self._special_tokens()
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or max_length + 2
+        # RoBERTa's positions start at 2.
+        self.max_length = min(max_length, positions - (2 if self.family == "masked" else 0), tokenizer.model_max_length)
+        self._continuation = lru_cache(maxsize=4096)(self._tokens_after)
+        if self.family == "masked" and tokenizer.mask_token_id is None:
+            raise QuZOError("This is a masked model, but its tokenizer has no mask token. Use the model's own.")
+
+    def context(self, prompt: Prompt, answer_length: int, keep: str = "") -> Context:
+        """The prompt, with its longest values shortened until an answer of that length fits whole."""
+        room, whole = self.max_length - answer_length, prompt
+        while max(map(len, prompt.values)) > (limit := max(room, 1) * _MAX_CHARACTERS_A_TOKEN):
+            prompt = prompt.shortened(max(map(len, prompt.values)) - limit, keep)
+        while True:
+            before, after = self._tokenize(prompt)
+            length = len(before) + len(after)
+            if length <= room and any(prompt.values):
+                return Context(before, after, prompt is not whole)
+            if not any(prompt.values):
+                raise UnusableRow(f"no room for the text beside the answer in {self.max_length} tokens (--max_length)")
+            prompt = prompt.shortened(sum(map(len, prompt.values)) * (length - room) // length + 1, keep)
+
+    def answer(self, prompt: Prompt, text: str) -> list[int]:
+        """An answer's tokens as they follow this prompt: a word after a space is another token than without."""
+        if self.family == "seq2seq":
+            return self._tokens(text)
+        if self.uses_chat_template(prompt):
+            return self._continuation("\n", text)
+        before, after = prompt.around_answer()
+        if not before or before.endswith("\n"):
+            return self._continuation("\n", text)
+        is_spaced = after is None or before.endswith(" ")
+        return self._continuation(_ANCHOR, " " * is_spaced + text)
+
+    def ending(self, *, newline: bool) -> list[int]:
+        """The tokens that close an answer. A base model is used to ending a short one with a line break."""
+        line_break = self._continuation(_ANCHOR, "\n")
+        end = self.tokenizer.sep_token_id if self.tokenizer.eos_token_id is None else self.tokenizer.eos_token_id
+        if end is None or (newline and self.family == "causal" and self.tokenizer.decode(line_break) == "\n"):
+            return line_break
+        return [end]
+
+    def sequences(self, context: Context, answer: list[int], depths: list[int] | None = None) -> list[Sequence]:
+        """Sequences that predict the answer's tokens at these depths, or all of them."""
+        scored = list(range(len(answer))) if depths is None else depths
+        targets, start = [answer[depth] for depth in scored], len(context.before)
+        if self.family == "causal":
+            return [Sequence(context.before + answer[: scored[-1]], [start - 1 + d for d in scored], targets)]
+        if self.family == "seq2seq":
+            first = self.pad_id if self._decoder_start is None else self._decoder_start
+            return [Sequence(context.before, scored, targets, [first, *answer[: scored[-1]]])]
+        mask = [self.tokenizer.mask_token_id]
+        if depths is None:
+            return [Sequence(context.before + mask * len(answer) + context.after, [start + d for d in scored], targets)]
+        # One mask at a time, because their number would give the answer away.
+        return [Sequence(context.before + answer[:d] + mask + context.after, [start + d], [answer[d]]) for d in depths]
+
+    def uses_chat_template(self, prompt: Prompt) -> bool:
+        return bool(prompt.roles and self.family == "causal" and self.tokenizer.chat_template)
+
+    def _tokenize(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+        if self.uses_chat_template(prompt):
+            return self._tokens(self._chat(prompt)), []
+        before, after = prompt.around_answer()
+        opening = self._opening + self._tokens(before.rstrip(" "))
+        if self.family == "masked":
+            return opening, self._tokens("." if after is None else after) + self._closing
+        if after and any(character.isalnum() for character in after):
+            raise QuZOError(f"Only a masked model reads what follows {MASK}. Move it to the template's end.")
+        return opening + (self._closing if self.family == "seq2seq" else []), []
+
+    def _chat(self, prompt: Prompt) -> str:
+        from jinja2 import TemplateError
+
+        messages = [{"role": role, "content": text} for role, text in zip(prompt.roles, prompt.values, strict=True)]
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except TemplateError as error:
+            raise UnusableRow(f"refused by the model's chat template ({error})") from None
+
+    def _tokens(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _tokens_after(self, anchor: str, text: str) -> list[int]:
+        # Alone, the text would gain a space in front from a SentencePiece tokenizer.
+        head, whole = self._tokens(anchor), self._tokens(anchor + text)
+        return whole[len(head) :] if whole[: len(head)] == head else self._tokens(text)
+
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
+        """Those that the tokenizer puts before and after a text."""
+        bare, wrapped = self._tokens(_ANCHOR), self.tokenizer.encode(_ANCHOR)
+        start = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
+        return wrapped[:start], wrapped[start + len(bare) :]
+
+
+def model_family(config: Any) -> str:
+    """One of "causal", "masked" and "seq2seq"."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    if getattr(config, "is_encoder_decoder", False):
+        return "seq2seq"
+    is_masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    return "masked" if is_masked else "causal"

@@ -1,0 +1,105 @@
+"""What the three kinds of scorer share: encoding examples, batching them and predicting in order of length."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from hf_quzo.tasks.metrics import Prediction
+from hf_quzo.tasks.scorers.encoding import Context, Encoder, Sequence
+from hf_quzo.tasks.task import Example, UnusableRow
+
+Batch = dict[str, Tensor]
+
+_MODEL_INPUTS = ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    example: Example
+    context: Context
+    answers: list[list[int]] = field(default_factory=list)  # the tokens of each option, or of the reference
+
+
+class Scorer(ABC):
+    """A task for one tokenizer and family of model.
+
+    To train, give a Trainer `encode_all(examples)[0]` as its data, `collate` as its collator and `loss` as its loss.
+    """
+
+    encoder: Encoder
+
+    @abstractmethod
+    def encode(self, example: Example, *, training: bool = False) -> Encoded:
+        """Raises UnusableRow. Only for training may the answer decide which part of a long text is kept."""
+
+    @abstractmethod
+    def collate(self, rows: list[Encoded]) -> Batch:
+        """Labelled rows as one batch for `loss`."""
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        """The mean loss, from one pass through the model."""
+
+    @abstractmethod
+    def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]: ...
+
+    def encode_all(self, examples: Iterable[Example], *, training: bool = False) -> tuple[list[Encoded], Counter[str]]:
+        """The rows that fit the model, and how many were dropped for each reason."""
+        rows: list[Encoded] = []
+        dropped: Counter[str] = Counter()
+        for example in examples:
+            try:
+                rows.append(self.encode(example, training=training))
+            except UnusableRow as reason:
+                dropped[str(reason)] += 1
+        return rows, dropped
+
+    @torch.no_grad()
+    def predict(
+        self, model: Any, rows: list[Encoded], batch_size: int = 16, advance: Callable[[int], Any] | None = None
+    ) -> list[Prediction]:
+        """A prediction for each row, in their order. `advance` is told how many rows each batch finished."""
+        model.eval()
+        # Rows of like length need little padding. The longest go first, so that a lack of memory shows at once.
+        order = sorted(range(len(rows)), key=lambda index: -len(rows[index].context.before))
+        predictions: dict[int, Prediction] = {}
+        for start in range(0, len(rows), batch_size):
+            indices = order[start : start + batch_size]
+            predictions.update(zip(indices, self._predict_batch(model, [rows[i] for i in indices]), strict=True))
+            if advance:
+                advance(len(indices))
+        return [predictions[index] for index in range(len(rows))]
+
+    def _pack(self, sequences: list[Sequence]) -> Batch:
+        """The model's inputs, and for each scored token its sequence (`rows`), position and target."""
+        batch = {
+            "rows": torch.tensor([i for i, sequence in enumerate(sequences) for _ in sequence.positions]),
+            "positions": torch.tensor([position for sequence in sequences for position in sequence.positions]),
+            "targets": torch.tensor([target for sequence in sequences for target in sequence.targets]),
+        }
+        batch["input_ids"], batch["attention_mask"] = self._pad([sequence.input_ids for sequence in sequences])
+        if self.encoder.family == "seq2seq":
+            decoder_ids = [sequence.decoder_input_ids or [] for sequence in sequences]
+            batch["decoder_input_ids"], batch["decoder_attention_mask"] = self._pad(decoder_ids)
+        return batch
+
+    def _pad(self, sequences: list[list[int]], side: str = "right") -> tuple[Tensor, Tensor]:
+        ids = [torch.tensor(sequence) for sequence in sequences]
+        masks = [torch.ones_like(sequence) for sequence in ids]
+        return pad_sequence(ids, True, self.encoder.pad_id, side), pad_sequence(masks, True, 0, side)
+
+
+def on_device(batch: Batch, model: Any) -> Batch:
+    device = next(model.parameters()).device
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def scored_tokens(batch: Batch) -> tuple[Batch, Tensor, Tensor]:
+    """The arguments that `hf_quzo.scoring` takes after the model."""
+    return {name: batch[name] for name in _MODEL_INPUTS if name in batch}, batch["rows"], batch["positions"]

@@ -1,0 +1,67 @@
+"""What every task has in common: it turns rows into examples, as text, with no model in sight."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from hf_quzo.tasks.cells import Row
+from hf_quzo.tasks.template import Prompt, parse, render
+
+
+@dataclass(frozen=True)
+class Example:
+    """A row as a model meets it. Without a known answer, `gold` is None and `references` is empty."""
+
+    prompt: Prompt
+    candidates: tuple[str, ...] = ()  # the answers to choose among
+    gold: int | None = None  # the index of the right candidate
+    references: tuple[str, ...] = ()  # for generation, the right answers; the first is trained on
+
+    @property
+    def answer(self) -> str:
+        return self.candidates[self.gold] if self.gold is not None else next(iter(self.references), "")
+
+
+class UnusableRow(Exception):
+    """A row makes no example. The message is the reason under which it is counted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC):
+    kind: ClassVar[str]
+
+    template: str
+    label_column: str
+    max_length: int = 512  # tokens of prompt and answer together
+
+    @property
+    def input_columns(self) -> list[str]:
+        """The columns that a row needs for a prediction."""
+        return list(dict.fromkeys(parse(self.template)[1]))
+
+    @abstractmethod
+    def example(self, row: Row, *, labelled: bool = True) -> Example:
+        """Raises UnusableRow. With `labelled=False`, the row's answer is not looked at."""
+
+    def examples(self, rows: Iterable[Row]) -> tuple[list[Example], Counter[str]]:
+        """The labelled examples, and how many rows were dropped for each reason."""
+        examples: list[Example] = []
+        dropped: Counter[str] = Counter()
+        for row in rows:
+            try:
+                examples.append(self.example(row))
+            except UnusableRow as reason:
+                dropped[str(reason)] += 1
+        return examples, dropped
+
+    def label(self, row: Row, prediction: Any) -> Any:
+        """A prediction (a candidate's index, or generated text) as the data itself would write it."""
+        return prediction
+
+    def _prompt(self, row: Row) -> Prompt:
+        prompt = render(self.template, row)
+        if not any(prompt.values):
+            raise UnusableRow("no text")
+        return prompt
