@@ -7,3 +7,12 @@ class QuZOError(ValueError):
 
 class DivergenceError(QuZOError, RuntimeError):
     """Training keeps making the loss worse, or keeps making it non-finite."""
+
+
+def check_format_version(found: object, newest: int, what: str) -> None:
+    """Refuse a stored format that this release does not know."""
+    if not isinstance(found, int) or not 1 <= found <= newest:
+        raise QuZOError(
+            f"{what} has format version {found}, and this release of hf_quzo reads up to version {newest}. "
+            "Upgrade hf_quzo."
+        )

@@ -1,0 +1,140 @@
+"""PEFT folders that also record how their base was quantized."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.utils import cached_file
+
+from hf_quzo.errors import QuZOError, check_format_version
+from hf_quzo.quant import plugin
+from hf_quzo.quant.files import open_weights
+from hf_quzo.quant.layers import float_layer
+from hf_quzo.quant.linear import QuantLinear, quantized_layers
+from hf_quzo.quant.structure import body_of, plain_name, replace_module, without_peft
+
+RECORD_NAME = "quzo_base.json"
+BASE_FOLDER = "base"
+FORMAT_VERSION = 1
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A digest of the body's codes, the same with or without adapters."""
+    digest = hashlib.sha256()
+    for layer in quantized_layers(body_of(model)).values():
+        digest.update(layer.codes.cpu().contiguous().numpy())
+    return digest.hexdigest()
+
+
+def float_modules_to_save(model: nn.Module) -> None:
+    """PEFT trains a copy of each of `modules_to_save`, and a copy of codes has nothing to train."""
+    for name, module in list(model.named_modules()):
+        if ".modules_to_save." in name and isinstance(module, QuantLinear):
+            replace_module(model, name, float_layer(module).requires_grad_(True))
+
+
+def save_base_record(model: nn.Module, folder: str | Path) -> None:
+    """Write the record beside a saved adapter, and the base too when its name would not bring back its codes."""
+    base, layers = without_peft(model), quantized_layers(model).values()
+    if not layers:
+        return
+    embedded = not base.name_or_path or any(layer.tuned for layer in layers)
+    if embedded:
+        _save_base(base, Path(folder, BASE_FOLDER))
+    quantization = plugin.describe(base)
+    record = {
+        "format_version": FORMAT_VERSION,
+        "weights": quantization.weights,
+        "activations": quantization.activations,
+        "modules": quantization.modules,
+        "dtype": str(base.dtype).removeprefix("torch."),
+        "model_class": type(base).__name__,
+        "config": {key: getattr(base.config, key, None) for key in ("id2label", "pad_token_id", "problem_type")},
+        "codes_sha256": fingerprint(model),
+        "embedded": embedded,
+    }
+    Path(folder, RECORD_NAME).write_text(json.dumps(record, indent=2))
+
+
+def _save_base(base: Any, folder: Path) -> None:
+    from safetensors.torch import save_file
+
+    adapter_parts = {name for module in base.modules() for name in getattr(module, "adapter_layer_names", ())}
+    tensors = dict([*base.named_parameters(), *base.named_buffers()])  # tied weights appear once
+    persistent = {plain_name(name) for name in base.state_dict()}
+    state = {
+        plain_name(name): tensor.detach().contiguous()
+        for name, tensor in tensors.items()
+        if adapter_parts.isdisjoint(name.split(".")) and plain_name(name) in persistent
+    }
+    state |= {f"{plain_name(name)}.weight": torch.empty(0) for name in quantized_layers(base)}
+    plugin.describe(base)
+    base.config.dtype, base.config.architectures = base.dtype, [type(base).__name__]
+    base.config.save_pretrained(folder)
+    save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def _find(name: str, file: str, **hub: Any) -> str | None:
+    try:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+    except (OSError, ValueError):
+        return None
+
+
+def is_adapter(name: str, **hub: Any) -> bool:
+    return _find(name, "adapter_config.json", **hub) is not None
+
+
+def load_adapter(name: str, load_base: Callable[..., Any], asked: dict[str, Any], hub: dict[str, Any]) -> Any:
+    """Load the base as it was recorded, except where `asked` says otherwise, and put the adapter on it."""
+    from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+
+    config, path = PeftConfig.from_pretrained(name, **hub), _find(name, RECORD_NAME, **hub)
+    if (weights_path := _find(name, "adapter_model.safetensors", **hub)) is None:
+        raise QuZOError(f"{name} holds no adapter_model.safetensors. Save the adapter in the safetensors format.")
+    open_weights(weights_path)
+    if asked.get("weights") == "none" and path is not None:
+        del asked["weights"]
+    base_name = config.base_model_name_or_path
+    if path is None:
+        base = load_base(base_name, **asked)
+    else:
+        record = json.loads(Path(path).read_text())
+        check_format_version(record.get("format_version"), FORMAT_VERSION, path)
+        options = _recorded_options(record) | asked
+        if options["weights"] != record["weights"]:
+            del options["modules"]
+        if record["embedded"]:
+            base = load_base(name, **options | hub | {"subfolder": str(Path(hub.get("subfolder", ""), BASE_FOLDER))})
+            base.name_or_path = base.config.name_or_path = ""
+        else:
+            base = load_base(base_name, **options)
+        if options["weights"] == record["weights"] and "dtype" not in asked:
+            _check_same_base(base, record, name)
+    config.inference_mode, config.base_model_name_or_path = False, None
+    model = get_peft_model(base, config)
+    float_modules_to_save(model)
+    set_peft_model_state_dict(model, load_peft_weights(name, device="cpu", **hub))
+    return model.eval()
+
+
+def _recorded_options(record: dict[str, Any]) -> dict[str, Any]:
+    options = {key: record[key] for key in ("weights", "activations", "modules", "dtype")}
+    options["auto_class"] = getattr(transformers, record["model_class"], None)
+    options |= {key: value for key, value in record["config"].items() if value is not None}
+    if "id2label" in options:
+        options["id2label"] = {int(index): label for index, label in options["id2label"].items()}
+    return options
+
+
+def _check_same_base(base: Any, record: dict[str, Any], name: str) -> None:
+    if fingerprint(base) != record["codes_sha256"]:
+        raise QuZOError(
+            f"{base.name_or_path} no longer has the weights that the adapter in {name} was trained on. Load the right "
+            "base with load_model, and apply the adapter with peft.PeftModel.from_pretrained(base, adapter)."
+        )

@@ -1,0 +1,84 @@
+"""`quantize`: from a float or quanto model to one whose codes can be trained."""
+
+from typing import Any, TypeVar
+
+from torch import nn
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.quant import plugin
+from hf_quzo.quant.codes import grid_named
+from hf_quzo.quant.format import METHOD, check_activations
+from hf_quzo.quant.layers import float_layer, quantize_layer
+from hf_quzo.quant.linear import QuantLinear, quantized_layers
+from hf_quzo.quant.structure import block_layers, body_of, replace_module, without_peft
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize(model: Model, weights: str | None = None, *, activations: str | None = None) -> Model:
+    """Quantize the linear layers of the model's blocks in place, and return the model.
+
+    `weights` is "int8" (the default), "int4", "int2" or "float8". A model that hf_quzo or optimum-quanto has already
+    quantized keeps its codes. `activations` is "int8", "float" or "auto", which takes int8 where it is faster.
+    """
+    grid, inner = grid_named(weights or "int8"), without_peft(model)
+    check_activations(activations)
+    if (method := foreign_method(model)) is not None:
+        raise QuZOError(f"The model is quantized with {method}. Load it with hf_quzo.load_model(id, weights=...).")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise QuZOError("Some of the model's weights are offloaded or not loaded. Use hf_quzo.load_model(id) instead.")
+    ours = quantized_layers(model)
+    if ours or _quanto_layers(inner):
+        _adopt_quanto_layers(inner)
+        present = sorted({layer.grid.name for layer in quantized_layers(model).values()})
+        if not ours or activations is not None:
+            plugin.attach(inner, activations)
+        if weights is not None and weights not in present:
+            raise QuZOError(
+                f"The model already has {' and '.join(present)} weights, not {weights}. Leave `weights` unset, or "
+                "start from the float model: quantizing twice loses accuracy."
+            )
+        return model
+    for name in list(block_layers(model)):
+        layer: Any = body_of(model).get_submodule(name)
+        replace_module(body_of(model), name, quantize_layer(layer, grid))
+    plugin.attach(inner, activations)
+    return model
+
+
+def foreign_method(model: nn.Module) -> str | None:
+    """The name of the library that quantized the model, unless that is hf_quzo or quanto."""
+    method = getattr(without_peft(model), "quantization_method", None)
+    method = getattr(method, "value", method)
+    return None if method in (None, METHOD, "quanto") else str(method)
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return bool(quantized_layers(model) or _quanto_layers(model) or foreign_method(model))
+
+
+def _quanto_layers(model: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if hasattr(module, "weight_qtype")]
+
+
+def _adopt_quanto_layers(model: Any) -> None:
+    """Blocks keep quanto's codes. Heads become float, with the values that quanto gave them."""
+    if not (names := _quanto_layers(model)):
+        return
+    from hf_quzo.quant.quanto_bridge import codes_of
+
+    adopted = {name: codes_of(model.get_submodule(name), name) for name in names}  # may refuse, so change nothing yet
+    head = model.get_output_embeddings() if hasattr(model, "config") else None
+    if any(model.get_submodule(name) is head for name in names):
+        model.config.tie_word_embeddings = False  # quanto has untied it
+        untied = {f"{name}.weight" for name in names}
+        model.all_tied_weights_keys = {k: v for k, v in model.all_tied_weights_keys.items() if k not in untied}
+    for name, codes in adopted.items():
+        replace_module(model, name, QuantLinear(codes, model.get_submodule(name).bias))
+    blocks, grid = block_layers(model), next(iter(adopted.values())).grid
+    for name, layer in quantized_layers(model).items():
+        if layer not in blocks.values():
+            replace_module(model, name, float_layer(layer))
+    for name, block_layer in blocks.items():
+        if type(block_layer).__name__ == "Conv1D":  # quanto skips GPT-2's layers
+            replace_module(body_of(model), name, quantize_layer(block_layer, grid))  # type: ignore[arg-type]

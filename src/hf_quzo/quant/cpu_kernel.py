@@ -1,0 +1,56 @@
+"""Bindings for native/kernels.c, which is optional: it is built at install time where there is a compiler."""
+
+import ctypes
+import functools
+import importlib.util
+
+import torch
+from torch import Tensor
+
+from hf_quzo.quant.codes import Codes
+
+VARIANTS = ("avx2", "avx512", "vnni")
+
+
+class _Product(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_void_p) for name in ("x", "rows", "codes", "scale", "shift", "y")] + [
+        (name, ctypes.c_int64) for name in ("m", "n", "k", "bits", "group", "threads")
+    ]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    spec = importlib.util.find_spec("hf_quzo.quant._kernels")
+    try:
+        return ctypes.CDLL(spec.origin) if spec and spec.origin else None
+    except OSError:
+        return None
+
+
+def variants() -> tuple[str, ...]:
+    """The instruction sets that were built and that this CPU has."""
+    library = _library()
+    return VARIANTS[: library.variants()] if library else ()
+
+
+def product(variant: str, x: Tensor, codes: Codes, rows: Tensor | None) -> Tensor:
+    """Q(x)·Wᵀ in fp32. With `rows`, only those rows are computed and the others are zero."""
+    x, data, scale = x.float().contiguous(), codes.data.contiguous(), codes.scale.float().contiguous()
+    shift = None if codes.shift is None else codes.shift.float().contiguous()
+    y = (torch.empty if rows is None else torch.zeros)(len(x), codes.shape[0], dtype=torch.float32)
+    pointers = [None if tensor is None else tensor.data_ptr() for tensor in (x, rows, data, scale, shift, y)]
+    count = len(x if rows is None else rows)
+    job = _Product(*pointers, count, *codes.shape, codes.grid.bits, codes.group_size, torch.get_num_threads())
+    if count and getattr(_library(), f"product_{variant}")(ctypes.byref(job)):
+        raise MemoryError("Out of memory in a quantized layer. Use a smaller batch.")
+    return y
+
+
+def lookup(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]` for 65,536 int8 entries and int16 indices read as unsigned. torch's gather is far slower."""
+    library = _library()
+    if library is None or index.device.type != "cpu":
+        return table.index_select(0, index.flatten().int().bitwise_and_(0xFFFF)).view(index.shape)
+    index, out = index.contiguous(), torch.empty(index.shape, dtype=torch.int8)
+    library.lookup(*(ctypes.c_void_p(t.data_ptr()) for t in (table, index, out)), ctypes.c_int64(index.numel()))
+    return out

@@ -1,0 +1,44 @@
+"""The record, kept in config.json, of how a model is quantized."""
+
+from typing import Any
+
+from transformers.quantizers import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from hf_quzo.errors import QuZOError, check_format_version
+from hf_quzo.quant.codes import grid_named
+
+METHOD = "quzo"
+FORMAT_VERSION = 1
+ACTIVATIONS = ("auto", "int8", "float")
+
+
+def check_activations(activations: str | None) -> str:
+    if (activations or "auto") not in ACTIVATIONS:
+        raise QuZOError(f"Unknown activations {activations!r}. Choose one of: {', '.join(ACTIVATIONS)}.")
+    return activations or "auto"
+
+
+@register_quantization_config(METHOD)
+class QuantizationRecord(QuantizationConfigMixin):
+    """`modules` gives each quantized layer's grid and `pending` the rank of its unrounded updates, if any.
+
+    Layers are named from the model's body, so that the codes also load under another head.
+    """
+
+    def __init__(
+        self,
+        weights: str = "int8",
+        activations: str | None = None,
+        modules: dict[str, str] | None = None,
+        pending: dict[str, int] | None = None,
+        format_version: int = FORMAT_VERSION,
+        **_: Any,
+    ) -> None:
+        check_format_version(format_version, FORMAT_VERSION, "The model's config.json")
+        self.quant_method = METHOD
+        self.format_version = FORMAT_VERSION
+        self.weights = grid_named(weights).name
+        self.activations = check_activations(activations)
+        self.modules = modules
+        self.pending = pending or {}

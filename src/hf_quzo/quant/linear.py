@@ -1,0 +1,129 @@
+"""The quantized linear layer: codes and scales in buffers, and no float weight."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quzo.quant import matmul
+from hf_quzo.quant.codes import Codes, Grid
+
+# Stands in for `QuantLinear.product` while an estimator measures.
+ProductOverride = Callable[[Tensor, Tensor | None], Tensor]
+
+_real_tokens: ContextVar[tuple[torch.Size, Tensor] | None] = ContextVar("real_tokens", default=None)
+
+
+@contextlib.contextmanager
+def only_tokens(mask: Tensor | None) -> Iterator[None]:
+    """Compute only where the (batch, tokens) `mask` is set, in inputs of that shape. Other outputs are the bias."""
+    partial = mask is not None and mask.ndim == 2 and not mask.all()
+    token = _real_tokens.set((mask.shape, mask.flatten().nonzero()[:, 0]) if partial and mask is not None else None)
+    try:
+        yield
+    finally:
+        _real_tokens.reset(token)
+
+
+class QuantLinear(nn.Linear):
+    """y = x·Wᵀ + b, where W is the codes plus, during training, a low-rank `pending_left @ pending_right`.
+
+    It is an `nn.Linear` so that PEFT wraps it as one.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    shift: Tensor | None
+    pending_left: Tensor | None
+    pending_right: Tensor | None
+
+    def __init__(self, codes: Codes, bias: nn.Parameter | None) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = codes.shape
+        self.grid: Grid = codes.grid
+        self.int8_activations = False
+        self.tuned = False  # whether the codes differ from those of the checkpoint that the model is named after
+        self.override: ProductOverride | None = None
+        self.register_buffer("codes", codes.data)
+        self.register_buffer("scale", codes.scale)
+        self.register_buffer("shift", codes.shift)
+        self.register_buffer("pending_left", None)
+        self.register_buffer("pending_right", None)
+        self.register_parameter("bias", bias)
+        self._is_hf_initialized = True
+
+    @property
+    def matrix(self) -> Codes:
+        return Codes(self.grid, (self.out_features, self.in_features), self.codes, self.scale, self.shift)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """The codes as an optimum-quanto tensor that shares their memory and refuses to be written to."""
+        from hf_quzo.quant.quanto_bridge import quanto_view
+
+        return quanto_view(self.matrix)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise AttributeError("A quantized layer has no float weight to replace. Change it before quantizing.")
+        super().__setattr__(name, value)
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.int8_activations and matmul.takes_int8_activations(self.matrix)
+
+    def product(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
+        """x·Wᵀ for a matrix x. With `rows`, the other rows of the result are not meaningful."""
+        y = (matmul.int8_product if self.rounds_activations else matmul.float_product)(x, self.matrix, rows)
+        return self.add_pending(x, y)
+
+    def add_pending(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.pending_left is None or self.pending_right is None:
+            return y
+        return y.addmm_(x.to(y.dtype) @ self.pending_right.T.to(y.dtype), self.pending_left.T.to(y.dtype))
+
+    def dequantize(self) -> Tensor:
+        """W in fp32, pending updates included."""
+        weight = self.matrix.dequantize()
+        if self.pending_left is None or self.pending_right is None:
+            return weight
+        return weight.addmm_(self.pending_left.float(), self.pending_right.float())
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, real = input.reshape(-1, self.in_features), _real_tokens.get()
+        rows = real[1].to(x.device) if real is not None and input.shape[:-1] == real[0] else None
+        with torch.autocast(x.device.type, enabled=False):
+            if x.requires_grad and torch.is_grad_enabled():
+                y = _FrozenProduct.apply(x, self, rows)
+            else:
+                y = (self.override or self.product)(x, rows)
+        if self.bias is not None:
+            y = y + self.bias if torch.is_grad_enabled() else y.add_(self.bias)
+        return y.to(input.dtype).view(*input.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, weights={self.grid.name}, int8_activations={self.rounds_activations}"
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """Lets other people's backprop pass through a layer without keeping a float weight for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: QuantLinear, rows: Tensor | None) -> Tensor:
+        ctx.layer, ctx.rows = layer, rows
+        return layer.product(x, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        weight = ctx.layer.dequantize().to(gradient.dtype)
+        if ctx.rows is None:
+            return gradient @ weight, None, None
+        result = gradient.new_zeros(len(gradient), weight.shape[1])
+        return result.index_copy_(0, ctx.rows, gradient[ctx.rows] @ weight), None, None
+
+
+def quantized_layers(model: nn.Module) -> dict[str, QuantLinear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, QuantLinear)}

@@ -1,0 +1,98 @@
+"""x·Wᵀ from the codes, with float or int8 activations, by the fastest route that is right on this machine."""
+
+import functools
+import logging
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hf_quzo.quant import cpu_kernel
+from hf_quzo.quant.codes import GRIDS, Codes, Grid
+from hf_quzo.quant.randomness import Stream
+
+logger = logging.getLogger(__name__)
+
+BLOCK = 32  # activations that share a scale; one scale for a whole token lets its outliers erase the rest
+FLOAT_TILE = 2**20
+Kernel = Callable[[Tensor, Codes, Tensor | None], Tensor]
+# Applied to each tile of dequantized rows before it is used.
+TileEdit = Callable[[slice, Tensor], None]
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """Most CPUs multiply half precision several times slower than fp32."""
+    return torch.float32 if x.device.type == "cpu" else x.dtype
+
+
+def takes_int8_activations(codes: Codes) -> bool:
+    return codes.grid.name != "float8" and codes.group_size % BLOCK == 0
+
+
+def round_activations(x: Tensor) -> Tensor:
+    """The values that the integer kernels see.
+
+    A block's scale also covers the sum of each adjacent pair. That costs about a quarter of a bit, and it keeps the
+    byte multiplication of x86 CPUs without VNNI from saturating.
+    """
+    blocks = x.float().reshape(-1, BLOCK)
+    pairs = blocks[:, ::2] + blocks[:, 1::2]
+    peak = blocks.abs().amax(1, keepdim=True).maximum(pairs.abs_().amax(1, keepdim=True))
+    inverse = torch.full_like(peak, 127).div_(peak).where(peak > 1e-30, 0)
+    return (blocks * inverse).round_().mul_(peak / 127).view(x.shape)
+
+
+def float_product(x: Tensor, codes: Codes, rows: Tensor | None = None, edit: TileEdit | None = None) -> Tensor:
+    """Dequantizes one tile at a time. With `rows`, only those rows are computed and the others are zero."""
+    inputs = (x if rows is None else x[rows]).to(compute_dtype(x))
+    y = inputs.new_empty(len(inputs), codes.shape[0])
+    for tile in codes.tiles(FLOAT_TILE if x.device.type == "cpu" else None):
+        weight = codes.dequantize(tile)
+        if edit is not None:
+            edit(tile, weight)
+        torch.mm(inputs, weight.to(inputs.dtype).T, out=y[:, tile])
+    return y if rows is None else y.new_zeros(len(x), y.shape[1]).index_copy_(0, rows, y)
+
+
+def int8_product(x: Tensor, codes: Codes, rows: Tensor | None = None) -> Tensor:
+    return (integer_kernel(x.device, codes.grid) or _rounded_float_product)(x, codes, rows)
+
+
+def _rounded_float_product(x: Tensor, codes: Codes, rows: Tensor | None) -> Tensor:
+    return float_product(round_activations(x), codes, rows)
+
+
+def _candidates(device: torch.device) -> list[Kernel]:
+    if device.type == "cpu":
+        return [functools.partial(cpu_kernel.product, variant) for variant in cpu_kernel.variants()]
+    return []
+
+
+@functools.cache
+def integer_kernel(device: torch.device, grid: Grid) -> Kernel | None:
+    """The fastest integer kernel that is exact here, or None when there is none or float arithmetic beats it."""
+    if grid is GRIDS["float8"] or not (candidates := _candidates(device)):
+        return None
+    stream, side = Stream("kernel check", device=device), 512 if device.type == "cpu" else 4096
+    weight, x = stream.normal((side, side)), stream.normal((side // 4 + 1, side))
+    weight[0], weight[1], x[0], x[1] = 1, weight[1].sign(), 1, weight[1].sign()  # where byte products would saturate
+    codes = Codes.from_float(weight, grid)
+    expected = _rounded_float_product(x, codes, None)
+    exact = [kernel for kernel in candidates if torch.allclose(kernel(x, codes, None), expected, rtol=1e-4, atol=1e-2)]
+    if len(exact) < len(candidates):
+        logger.warning("An integer kernel gives wrong sums on this %s and will not be used.", device.type)
+    if not exact:
+        return None
+    rival = x if device.type == "cpu" else x.bfloat16()
+    best = min([*exact, float_product], key=lambda kernel: _best_seconds(kernel, rival, codes))
+    return None if best is float_product else best
+
+
+def _best_seconds(kernel: Kernel, x: Tensor, codes: Codes) -> float:
+    times = []
+    for _ in range(9):
+        start = time.perf_counter()
+        kernel(x, codes, None)[0, 0].item()  # waits for the device
+        times.append(time.perf_counter() - start)
+    return min(times)

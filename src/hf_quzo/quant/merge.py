@@ -1,0 +1,70 @@
+"""`merge_adapter`: folds a PEFT adapter into the codes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.quant.codes import Codes
+from hf_quzo.quant.layers import float_layer
+from hf_quzo.quant.linear import QuantLinear
+from hf_quzo.quant.randomness import Stream
+from hf_quzo.quant.structure import is_peft
+
+
+def merged_float_layer(wrapper: Any) -> nn.Linear:
+    """The float layer equal to one adapter layer over codes. PEFT does the arithmetic, for every variant it has."""
+    quantized, transposed = wrapper.base_layer, getattr(wrapper, "fan_in_fan_out", False)
+    merged = float_layer(quantized, torch.float32)
+    wrapper.base_layer, wrapper.fan_in_fan_out = merged, False
+    try:
+        wrapper.merge(safe_merge=True)
+    finally:
+        wrapper.base_layer, wrapper.fan_in_fan_out, wrapper.merged_adapters = quantized, transposed, []
+    return merged
+
+
+def check_mergeable(model: Any) -> None:
+    if model.active_peft_config.is_prompt_learning:
+        raise QuZOError("Prompts and prefixes are inputs, not weights, and cannot be merged. Keep the adapter.")
+
+
+@torch.no_grad()
+def merge_adapter(model: Any) -> Any:
+    """Round the adapter into the codes, one layer at a time, and return the plain quantized model.
+
+    Rounding is stochastic, because most of an adapter is smaller than half a step of the grid. Groups whose merged
+    weights leave their range get a wider one. `model` is changed in place.
+    """
+    if not is_peft(model):
+        raise QuZOError(f"merge_adapter takes a PeftModel, and this {type(model).__name__} has no adapter.")
+    check_mergeable(model)
+    for name, wrapper in model.named_modules():
+        if isinstance(layer := getattr(wrapper, "base_layer", None), QuantLinear):
+            merged = merged_float_layer(wrapper)
+            requantize(layer.matrix, merged.weight, Stream("merge", name, device=layer.codes.device))
+            layer.pending_left = layer.pending_right = None
+            layer.tuned = True
+            if layer.bias is not None:
+                layer.bias.copy_(merged.bias)
+        elif layer is not None:
+            wrapper.merge(safe_merge=True)
+    plain = model.unload()
+    vars(plain).pop("peft_config", None)
+    return plain
+
+
+def requantize(codes: Codes, weight: Tensor, stream: Stream) -> None:
+    """Store `weight` without bias. A group keeps its grid unless it no longer fits."""
+    grid = codes.grid
+    for rows in codes.tiles():
+        values = weight[rows].reshape(-1, codes.group_size)
+        levels = codes.to_levels(rows, values)
+        # Half a step of overhang is let through: clamping it loses less than moving every code of the group.
+        outside = (levels < grid.low - 0.5) | (levels > grid.high + 0.5)
+        codes.fit_range(rows, values, where=outside.any(1, keepdim=True))
+        levels = codes.to_levels(rows, values)
+        nearest = levels if grid.name == "float8" else levels.round()
+        rounded = grid.round(nearest, levels - nearest, stream.uniform(levels.shape))
+        codes.write(rows, rounded.clamp_(grid.low, grid.high))

@@ -1,0 +1,103 @@
+"""Conversions between our layers and optimum-quanto's tensors. quanto's own kernels are never run."""
+
+import dataclasses
+from typing import Any, NoReturn
+
+import torch
+from optimum.quanto import qtypes
+from optimum.quanto.tensor.packed import PackedTensor
+from optimum.quanto.tensor.weights import WeightQBitsTensor, WeightQBytesTensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.quant.codes import GRIDS, SMALLEST_SCALE, Codes
+
+QUANTO_NAMES = {"int8": "qint8", "int4": "qint4", "int2": "qint2", "float8": "qfloat8_e4m3fn"}
+
+
+def _refuse_write(*_: Any) -> NoReturn:
+    raise QuZOError(
+        "A quantized weight cannot be edited in place. To merge an adapter use hf_quzo.merge_adapter(model); "
+        "for an ordinary float model use hf_quzo.export_model(model, folder)."
+    )
+
+
+class _ReadOnly:
+    """quanto drops writes to its tensors without a word, which loses merged adapters. These raise."""
+
+    codes: Codes
+    dtype: torch.dtype
+    _is_hf_initialized = True
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    data: Any = property(lambda self: self, _refuse_write)
+
+    def dequantize(self) -> Tensor:
+        return self.codes.dequantize().to(self.dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.detach.default:
+            return quanto_view(args[0].codes)
+        if op._schema.is_mutable and isinstance(args[0], _ReadOnly):
+            _refuse_write()
+        args, kwargs = tree_map_only(_ReadOnly, _ReadOnly.dequantize, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+class _BytesView(_ReadOnly, WeightQBytesTensor):
+    pass
+
+
+class _BitsView(_ReadOnly, WeightQBitsTensor):
+    pass
+
+
+def quanto_view(codes: Codes) -> Tensor:
+    qtype, size, stride = qtypes[QUANTO_NAMES[codes.grid.name]], torch.Size(codes.shape), (codes.shape[1], 1)
+    view: Any
+    if codes.grid.affine:
+        group = codes.group_size
+        packed = PackedTensor(codes.data, qtype.bits, torch.Size((len(codes.scale), group)), (group, 1))
+        view = _BitsView(qtype, 0, group if group < size[1] else None, size, stride, packed, codes.scale, codes.shift)
+    else:
+        view = _BytesView(qtype, 0, size, stride, codes.data.view(qtype.dtype), codes.scale, None)
+    view.codes = codes
+    return view
+
+
+def codes_of(module: Any, name: str) -> Codes:
+    """The codes of one of quanto's layers, frozen or not, copied out of any device-specific packing."""
+    if module.activation_qtype is not None or not isinstance(module, nn.Linear):
+        raise QuZOError(
+            f"{name} is a quanto layer that hf_quzo cannot train: it quantizes activations or is not linear. Load the "
+            "float model and call hf_quzo.quantize(model, weights=..., activations='int8') instead."
+        )
+    grid = next((GRIDS[ours] for ours, theirs in QUANTO_NAMES.items() if qtypes[theirs] == module.weight_qtype), None)
+    if grid is None:
+        raise QuZOError(f"{name} has {module.weight_qtype} weights. Quantize to one of: {', '.join(GRIDS)}.")
+    if not module.frozen:
+        return Codes.from_float(module.weight.detach(), grid)
+    weight = module.weight
+    for to_plain in ("weight_qbits_tensor", "weight_qbytes_tensor"):
+        if hasattr(weight, to_plain):
+            weight = getattr(weight, to_plain)()
+    codes = Codes.empty(grid, (module.out_features, module.in_features), weight.dtype, weight.device)
+    codes.scale.copy_(weight._scale.detach())
+    if codes.shift is None:
+        codes.data.copy_(weight._data.view(codes.data.dtype))
+    else:
+        shift = weight._shift.detach()
+        codes.shift.copy_(shift if shift.is_floating_point() else shift * codes.scale)
+        codes.data.copy_(weight._data._data)
+    return _revive_constant_groups(codes)
+
+
+def _revive_constant_groups(codes: Codes) -> Codes:
+    """quanto gives a constant group scale 0 and arbitrary codes, which no update could move."""
+    dead = codes.scale == 0
+    if not dead.any():
+        return codes
+    rows = slice(0, codes.shape[0])
+    codes.write(rows, codes.read(rows).masked_fill_(dead, 0))
+    return dataclasses.replace(codes, scale=codes.scale.masked_fill(dead, SMALLEST_SCALE))

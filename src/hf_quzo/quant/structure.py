@@ -1,0 +1,66 @@
+"""Where things are in a transformers model, with or without a PEFT wrapper."""
+
+import re
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from hf_quzo.quant.linear import QuantLinear
+
+_WRAPPED = re.compile(r"\.(base_layer|original_module)\b")
+_IN_A_BLOCK = re.compile(r"(^|\.)\d+\.")
+
+
+def is_peft(model: nn.Module) -> bool:
+    return hasattr(type(model), "get_base_model")
+
+
+def without_peft(model: Any) -> Any:
+    return model.get_base_model() if is_peft(model) else model
+
+
+def body_of(model: nn.Module) -> nn.Module:
+    """The part below the task's head. It is the whole model for T5 and for plain torch modules."""
+    model = without_peft(model)
+    return getattr(model, "base_model", model)
+
+
+def plain_name(name: str) -> str:
+    """A layer's name as it is without adapters."""
+    return _WRAPPED.sub("", name)
+
+
+def is_float_linear(module: nn.Module) -> bool:
+    """Subclasses are left out, since many do more than multiply or read `weight` from outside."""
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+
+
+def block_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The linear layers of the body's repeated blocks, by their names in the body. Adapters' own are left out."""
+    body = body_of(model)
+    adapters = {
+        part
+        for module in body.modules()
+        for name in getattr(module, "adapter_layer_names", ())
+        if isinstance(adapter := getattr(module, name, None), nn.Module)
+        for part in adapter.modules()
+    }
+    layers = {
+        name: module
+        for name, module in body.named_modules()
+        if (is_float_linear(module) or isinstance(module, QuantLinear)) and module not in adapters
+    }
+    if not hasattr(body, "config"):
+        return layers
+    return {name: module for name, module in layers.items() if _IN_A_BLOCK.search(name)}
+
+
+def replace_module(root: nn.Module, name: str, new: nn.Module) -> None:
+    """Swap a submodule, keeping the hook by which `device_map` moves its inputs."""
+    old = root.get_submodule(name)
+    root.set_submodule(name, new.train(old.training))
+    if hasattr(old, "_hf_hook"):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(new, old._hf_hook)

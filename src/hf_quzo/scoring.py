@@ -1,0 +1,122 @@
+"""Logits and log-probabilities at chosen positions, without projecting the others onto the vocabulary."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.quant.linear import only_tokens
+from hf_quzo.quant.structure import body_of, is_peft, without_peft
+
+LOGITS_AT_ONCE = 2**21
+Head = Callable[[Tensor], Tensor]
+
+
+def logits_at(model: nn.Module, inputs: Mapping[str, Tensor], rows: Tensor, positions: Tensor) -> Tensor:
+    """The fp32 logits, (n, vocabulary), that the model outputs at each (row, position). Nothing is shifted."""
+    hidden, head = hidden_and_head(model, inputs, rows, positions)
+    return head(hidden)
+
+
+def token_log_probs(
+    model: nn.Module, inputs: Mapping[str, Tensor], rows: Tensor, positions: Tensor, targets: Tensor
+) -> Tensor:
+    """The fp32 log-probability of each target at its (row, position), a few positions at a time."""
+    hidden, head = hidden_and_head(model, inputs, rows, positions)
+    return chunked_log_probs(model, hidden, head, targets)[0]
+
+
+def chunked_log_probs(
+    model: nn.Module, hidden: Tensor, head: Head, targets: Tensor, statistics: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Log-probabilities of `targets`, and with `statistics` each position's (entropy, whether its target is top)."""
+    inner = without_peft(model)
+    chunk = max(16, LOGITS_AT_ONCE // inner.config.get_text_config().vocab_size)
+    projection = inner.get_output_embeddings()
+    head_learns = projection is not None and any(parameter.requires_grad for parameter in projection.parameters())
+    values, extras = [hidden.sum(1)[:0].float()], [hidden.new_zeros(0, 2, dtype=torch.float32)]
+    for part, wanted in zip(hidden.split(chunk), targets.to(hidden.device).split(chunk), strict=True):
+        if not len(part):
+            continue
+        linearise = part.requires_grad and not head_learns
+        source = part.detach().requires_grad_() if linearise else part
+        log_probs = head(source).log_softmax(-1)
+        value = log_probs.gather(1, wanted[:, None].to(log_probs.device))[:, 0]
+        if statistics:
+            with torch.no_grad():
+                entropy, top = torch.special.entr(log_probs.exp()).sum(1), log_probs.argmax(1)
+                extras.append(torch.stack([entropy, top == wanted.to(top.device)], 1).to(hidden.device))
+        if linearise:
+            # Each value depends on its own position alone, so its gradient can be taken now and the logits freed.
+            (gradient,) = torch.autograd.grad(value.sum(), source)
+            value = value.detach() + ((part - part.detach()) * gradient).sum(1).to(value.device)
+        values.append(value.to(hidden.device))
+        del log_probs
+    return torch.cat(values), torch.cat(extras)
+
+
+def hidden_and_head(
+    model: nn.Module, inputs: Mapping[str, Tensor], rows: Tensor, positions: Tensor
+) -> tuple[Tensor, Head]:
+    """Run the body once. Returns its output at the positions, and the function from such rows to fp32 logits."""
+    inner = without_peft(model)
+    two_stacks = inner.config.is_encoder_decoder
+    body = inner.get_decoder() if two_stacks else body_of(model)
+    if body is inner:
+        raise QuZOError(f"{type(inner).__name__} has no separate body and head. Load it as a language model.")
+    device = inner.get_input_embeddings().weight.device
+    arguments: dict[str, Any] = {key: value.to(device) for key, value in inputs.items()}
+    if "use_cache" in inspect.signature(body.forward).parameters:
+        arguments["use_cache"] = False
+    has_prompt = is_peft(model) and model.active_peft_config.is_prompt_learning  # type: ignore[union-attr]
+    padding = None if two_stacks or has_prompt else arguments.get("attention_mask")
+    with only_tokens(padding), _stopping_after(body) as outputs:
+        model(**arguments)
+    output = outputs[0]
+    length = arguments["decoder_input_ids" if two_stacks else "input_ids"].shape[1]
+    hidden = output.last_hidden_state[:, -length:]  # past any virtual tokens
+    template = type(output)
+
+    def head(states: Tensor) -> Tensor:
+        # The model's own forward runs with its body stubbed, so that any scaling or capping of logits applies.
+        ids = torch.zeros(1, len(states), dtype=torch.long, device=device)
+        stub = template(last_hidden_state=states[None])
+        stacks = {"decoder_input_ids": ids, "encoder_outputs": (states[None],)} if two_stacks else {"input_ids": ids}
+        with replaced_forward(body, lambda *_, **__: stub):
+            return inner(**stacks).logits[0].float()
+
+    return hidden[rows.to(hidden.device), positions.to(hidden.device)], head
+
+
+@contextlib.contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Restores whatever was there, which may be accelerate's own wrapper."""
+    previous = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if previous is None:
+            del module.forward
+        else:
+            module.forward = previous
+
+
+class _BodyDone(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _stopping_after(body: nn.Module) -> Iterator[list[Any]]:
+    outputs: list[Any] = []
+
+    def stop(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        outputs.append(output)
+        raise _BodyDone
+
+    with body.register_forward_hook(stop), contextlib.suppress(_BodyDone):
+        yield outputs
