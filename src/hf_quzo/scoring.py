@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,7 +14,15 @@ from hf_quzo.quant.linear import only_tokens
 from hf_quzo.quant.structure import body_of, is_peft, without_peft
 
 LOGITS_AT_ONCE = 2**21
+STATISTICS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
 Head = Callable[[Tensor], Tensor]
+
+_scored: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("scored", default=None)
+
+
+def scored_positions() -> tuple[Tensor, Tensor] | None:
+    """While one of the functions here runs a model's body: the rows and positions that it will score."""
+    return _scored.get()
 
 
 def logits_at(model: nn.Module, inputs: Mapping[str, Tensor], rows: Tensor, positions: Tensor) -> Tensor:
@@ -33,23 +42,26 @@ def token_log_probs(
 def chunked_log_probs(
     model: nn.Module, hidden: Tensor, head: Head, targets: Tensor, statistics: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Log-probabilities of `targets`, and with `statistics` each position's (entropy, whether its target is top)."""
+    """Log-probabilities of `targets`, and with `statistics` a column for each of `STATISTICS`."""
     inner = without_peft(model)
     chunk = max(16, LOGITS_AT_ONCE // inner.config.get_text_config().vocab_size)
     projection = inner.get_output_embeddings()
     head_learns = projection is not None and any(parameter.requires_grad for parameter in projection.parameters())
-    values, extras = [hidden.sum(1)[:0].float()], [hidden.new_zeros(0, 2, dtype=torch.float32)]
+    values, extras = [hidden.sum(1)[:0].float()], [hidden.new_zeros(0, len(STATISTICS), dtype=torch.float32)]
     for part, wanted in zip(hidden.split(chunk), targets.to(hidden.device).split(chunk), strict=True):
         if not len(part):
             continue
         linearise = part.requires_grad and not head_learns
         source = part.detach().requires_grad_() if linearise else part
-        log_probs = head(source).log_softmax(-1)
+        logits = head(source)
+        log_probs, mean_logits = logits.log_softmax(-1), logits.detach().mean(1) if statistics else None
+        del logits
         value = log_probs.gather(1, wanted[:, None].to(log_probs.device))[:, 0]
-        if statistics:
+        if mean_logits is not None:
             with torch.no_grad():
-                entropy, top = torch.special.entr(log_probs.exp()).sum(1), log_probs.argmax(1)
-                extras.append(torch.stack([entropy, top == wanted.to(top.device)], 1).to(hidden.device))
+                probabilities, is_top = log_probs.exp(), log_probs.argmax(1) == wanted.to(value.device)
+                entropy, collision = torch.special.entr(probabilities).sum(1), probabilities.square().sum(1).log()
+                extras.append(torch.stack([entropy, is_top, mean_logits, collision], 1).to(hidden.device))
         if linearise:
             # Each value depends on its own position alone, so its gradient can be taken now and the logits freed.
             (gradient,) = torch.autograd.grad(value.sum(), source)
@@ -74,8 +86,12 @@ def hidden_and_head(
         arguments["use_cache"] = False
     has_prompt = is_peft(model) and model.active_peft_config.is_prompt_learning  # type: ignore[union-attr]
     padding = None if two_stacks or has_prompt else arguments.get("attention_mask")
-    with only_tokens(padding), _stopping_after(body) as outputs:
-        model(**arguments)
+    announcement = _scored.set((rows, positions))
+    try:
+        with only_tokens(padding), _stopping_after(body) as outputs:
+            model(**arguments)
+    finally:
+        _scored.reset(announcement)
     output = outputs[0]
     length = arguments["decoder_input_ids" if two_stacks else "input_ids"].shape[1]
     hidden = output.last_hidden_state[:, -length:]  # past any virtual tokens

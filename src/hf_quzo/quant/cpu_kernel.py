@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ class _Product(ctypes.Structure):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL | None:
+def _library() -> Any:
     spec = importlib.util.find_spec("hf_quzo.quant._kernels")
     try:
         return ctypes.CDLL(spec.origin) if spec and spec.origin else None
@@ -44,6 +45,14 @@ def product(variant: str, x: Tensor, codes: Codes, rows: Tensor | None) -> Tenso
     if count and getattr(_library(), f"product_{variant}")(ctypes.byref(job)):
         raise MemoryError("Out of memory in a quantized layer. Use a smaller batch.")
     return y
+
+
+def add_rounded(codes: Tensor, change: Tensor, scale: Tensor, noise: Tensor, offset: float) -> tuple[int, int]:
+    """Adds `change` to contiguous int8 `codes` in place. Returns how many changed and how many were clamped."""
+    tensors, tally = (codes, change.contiguous(), scale.float().contiguous(), noise), (ctypes.c_int64 * 2)()
+    pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
+    _library().add_rounded(*pointers, ctypes.c_float(offset), *map(ctypes.c_int64, codes.shape), tally)
+    return tally[0], tally[1]
 
 
 def lookup(table: Tensor, index: Tensor) -> Tensor:

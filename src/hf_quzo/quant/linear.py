@@ -75,6 +75,14 @@ class QuantLinear(nn.Linear):
     def rounds_activations(self) -> bool:
         return self.int8_activations and matmul.takes_int8_activations(self.matrix)
 
+    @contextlib.contextmanager
+    def overridden(self, product: ProductOverride) -> Iterator[None]:
+        previous, self.override = self.override, product
+        try:
+            yield
+        finally:
+            self.override = previous
+
     def product(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         """x·Wᵀ for a matrix x. With `rows`, the other rows of the result are not meaningful."""
         y = (matmul.int8_product if self.rounds_activations else matmul.float_product)(x, self.matrix, rows)

@@ -38,8 +38,13 @@ class Stream:
 
     def uniform(self, shape: Sequence[int]) -> Tensor:
         """Floats in [0, 1) with 24 bits each: 16 of their own, and 8 low ones that they share."""
-        shared = int(self._host.random_raw()) & 255
-        return self.bits(shape, torch.int16).float().mul_(2**-16).add_(0.5 + shared * 2**-24)
+        own, offset = self.uniform_parts(shape)
+        return own.float().mul_(2**-16).add_(offset)
+
+    def uniform_parts(self, shape: Sequence[int]) -> tuple[Tensor, float]:
+        """`uniform` before it is put together: int16 multiples of 2⁻¹⁶, and the offset to add to them."""
+        offset = 0.5 + (int(self._host.random_raw()) & 255) * 2**-24
+        return self.bits(shape, torch.int16), offset
 
     def signs(self, shape: Sequence[int]) -> Tensor:
         """-1 and +1 as int8."""

@@ -32,14 +32,11 @@ void lookup(const int8_t *table, const uint16_t *index, int8_t *out, int64_t cou
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #include <immintrin.h>
-#ifdef EMULATE /* The tests supply plain-C AVX-512 instructions, to run every variant on an AVX2 machine. */
-#include "emulated.h"
-#else
 #define TARGET(features) __attribute__((target(features)))
 #define SUPPORTS(feature) __builtin_cpu_supports(feature)
-#endif
 
 #include "activations.h"
+#include "update.h"
 
 #define NAME(name) name##_avx2
 #define LANES 8

@@ -46,11 +46,8 @@ ATTRIBUTES static void NAME(pack)(const Product *p, int64_t first, Panel *panel)
 }
 
 #define EACH_SUM UNROLL for (int row = 0; row < MR; row++) UNROLL for (int half = 0; half < 2; half++)
-#ifdef EMULATE
-#define PIN(value)
-#else /* Keeps a value in its register and the steps in order. Left to the compiler, the unrolled sums spill. */
+/* Keeps a value in its register and the steps in order. Left to the compiler, the unrolled sums spill. */
 #define PIN(value) __asm__ volatile("" : "+v"(value))
-#endif
 
 ATTRIBUTES __attribute__((always_inline)) static inline void NAME(tile)(
     const int int8, const Panel *w, int64_t blocks, const int32_t *a, const BlockInfo *info, Floats y[MR][2]) {

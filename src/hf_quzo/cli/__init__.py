@@ -1,0 +1,60 @@
+"""The `quzo` command. Each command's module has `add_arguments(parser)` and `run(options)`, and nothing else."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from hf_quzo.cli.parsing import Parser, parse_options
+from hf_quzo.errors import QuZOError
+
+# name: (module, summary)
+COMMANDS = {
+    "train": ("hf_quzo.cli.train", "tune a model on a data file, and score it before and after"),
+    "predict": ("hf_quzo.cli.predict", "add a tuned model's predictions to a file"),
+    "eval": ("hf_quzo.cli.evaluate", "score any model on any task"),
+    "export": ("hf_quzo.cli.export", "write an ordinary transformers model that needs no hf_quzo"),
+}
+
+_MISTAKE, _INTERRUPTED = 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return the exit status."""
+    try:
+        _run(list(sys.argv[1:] if argv is None else argv))
+    except (QuZOError, OSError, MemoryError) as error:
+        if os.environ.get("QUZO_DEBUG"):
+            raise
+        print(f"quzo: error: {_one_line(error)}", file=sys.stderr)
+        return _MISTAKE if isinstance(error, QuZOError) else 1
+    except KeyboardInterrupt:
+        print("quzo: interrupted. A training run resumes when you repeat its command.", file=sys.stderr)
+        return _INTERRUPTED
+    return 0
+
+
+def _run(argv: list[str]) -> None:
+    parser = Parser(prog="quzo", description="Fine-tune quantized language models with forward passes only.")
+    parser.add_argument("--version", action="version", version=f"hf_quzo {version('hf_quzo')}")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(argv[:1]).command
+    if name is None:
+        parser.print_help()
+        return
+    module, summary = COMMANDS[name]
+    command = import_module(module)
+    parser = Parser(prog=f"quzo {name}", description=f"{summary[0].upper()}{summary[1:]}.")
+    command.add_arguments(parser)
+    command.run(parse_options(parser, argv[1:]))
+
+
+def _one_line(error: BaseException) -> str:
+    if isinstance(error, MemoryError):
+        return "Out of memory. Try a smaller --batch_size or --max_length, or --weights int4."
+    is_about_a_file = isinstance(error, OSError) and error.filename and error.strerror
+    text = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and is_about_a_file else str(error)
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())

@@ -1,0 +1,3 @@
+from hf_quzo.cli import main
+
+raise SystemExit(main())

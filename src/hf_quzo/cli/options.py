@@ -1,0 +1,66 @@
+"""The flags that several commands share."""
+
+import json
+from typing import Any
+
+from hf_quzo.cli.parsing import Parser
+
+WEIGHTS = "int8, int4, int2 or float8"
+
+
+def add_model(parser: Parser, description: str = "a Hub id or a folder") -> None:
+    parser.add_argument("--model", required=True, metavar="ID", help=description)
+
+
+def add_data(parser: Parser, *, required: bool = True) -> None:
+    description = "a CSV, TSV, JSON, JSONL, Parquet or xlsx file, a folder of splits, or a Hub id"
+    parser.add_argument("--data", required=required, metavar="FILE", help=description)
+    parser.add_argument("--config", metavar="YAML", help="read any of these options from a file")
+
+
+def add_task(parser: Parser) -> None:
+    add = parser.add_argument_group("the task (inferred unless given)").add_argument
+    add("--task", metavar="KIND", help="classification, multiple_choice or generation")
+    add("--template", type=_template, metavar="TEXT", help=r"the prompt, such as 'Q: {text}\nType:'")
+    add("--text_columns", type=_names, metavar="A,B", help="the columns for the prompt, instead of a template")
+    add("--label_column", metavar="NAME", help="the column with the answers")
+    add("--label_words", type=_words, metavar="A,B", help="a word for each label in sorted order, or 0=bad,1=good")
+    add("--choice_columns", type=_names, metavar="A,B", help="the column or columns with the options")
+    add("--answer_format", metavar="HOW", help="how answers name options: key, letter, index, number or text")
+    add_limits(add)
+
+
+def add_limits(add: Any) -> None:
+    add("--max_length", type=int, metavar="N", help="tokens a row (512, or 1024 for generation)")
+    add("--max_new_tokens", type=int, metavar="N", help="the longest text to generate")
+    add("--task_file", metavar="FILE", help="use the task that was saved with another model")
+
+
+def add_tuning(parser: Parser) -> Any:
+    parser.takes_config_fields = True
+    parser.epilog = "Any other field of QuZOConfig or TrainingArguments works as a flag too, such as --seed 1."
+    add = parser.add_argument_group("tuning").add_argument
+    add("--eval_data", metavar="FILE", help="rows to score on (the validation split, or else a tenth of --data)")
+    add("--weights", metavar="TYPE", help=f"{WEIGHTS} (int8)")
+    add("--estimator", metavar="NAME", help="auto, probe, qrge2, qrge1 or mezo (auto)")
+    add("--peft", metavar="lora", help="train a LoRA adapter, and leave the weights as they are")
+    add("--shots", type=int, metavar="K", help="train on K rows of each class")
+    add("--batch_size", type=int, metavar="N", help="rows a step (16)")
+    add("--max_steps", type=int, metavar="N", help="steps to take (chosen from the size of the data)")
+    return add
+
+
+def _template(text: str) -> str:
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
+def _names(text: str) -> Any:
+    """A list with commas, or JSON for items that contain commas themselves."""
+    return json.loads(text) if text[:2] in ('["', '{"') else [item.strip() for item in text.split(",")]
+
+
+def _words(text: str) -> Any:
+    words = _names(text)
+    if isinstance(words, list) and all("=" in str(word).strip("=") for word in words):
+        return dict(word.rsplit("=", 1) for word in words)
+    return words

@@ -1,0 +1,74 @@
+"""Updates that wait in a low-rank factor, because rounding each one onto a coarse grid would bury it in noise."""
+
+import torch
+from torch import Tensor
+
+from hf_quzo.quant.codes import Codes
+from hf_quzo.quant.linear import QuantLinear
+from hf_quzo.quant.randomness import Stream
+from hf_quzo.quant.update import Tally, add_to_codes
+
+COLUMNS_AT_ONCE = 16
+WEIGHTS_AT_ONCE = 2**21
+DAMPING = 0.3
+
+
+def truncated_sum(left: Tensor, right: Tensor, new_left: Tensor, new_right: Tensor) -> tuple[Tensor, Tensor]:
+    """`left @ right + new_left @ new_right`, cut back to the first one's rank. The right factor's rows are unit."""
+    rank = len(right)
+    if len(new_right) > 3 * rank:
+        # Keep what lies in either of the present subspaces, and a sketch of the rest.
+        sketch = new_left @ (new_right @ torch.cat([right, new_right[:rank]]).T)
+        basis = torch.linalg.qr(torch.cat([left, sketch], 1)).Q
+        new_left, new_right = basis, (basis.T @ new_left) @ new_right
+    basis, triangle = torch.linalg.qr(torch.cat([right, new_right]).T)
+    whole = torch.cat([left, new_left], 1) @ triangle.T
+    strongest = torch.linalg.eigh((whole.T @ whole).double()).eigenvectors[:, -rank:].float()
+    missing = rank - strongest.shape[1]  # in a layer that is narrower than the rank
+    strongest = torch.nn.functional.pad(strongest, (0, missing))
+    return whole @ strongest, strongest.T @ basis.T
+
+
+def round_pending(layer: QuantLinear, inputs: Tensor | None, stream: Stream) -> Tally:
+    """Move the pending factor into the codes. Given some of the layer's `inputs`, errors are made to cancel on them."""
+    left, right, codes = layer.pending_left, layer.pending_right, layer.matrix
+    layer.pending_left = layer.pending_right = None
+    if left is None or right is None or not left.any():
+        return Tally()
+    layer.tuned = True
+    if inputs is None:
+        return add_to_codes(codes, lambda rows: left[rows] @ right, stream)
+    inputs = inputs.to(right)
+    gains, tally = _feedback_gains(inputs), Tally()
+    for rows in codes.tiles(WEIGHTS_AT_ONCE):
+        tally += _round_with_feedback(codes, rows, left[rows] @ right, inputs, gains, stream)
+    return tally
+
+
+def _feedback_gains(inputs: Tensor) -> Tensor:
+    """For each column, its part in the smallest change of the columns from there on that undoes an output error."""
+    gram = inputs.new_zeros(len(inputs), len(inputs))
+    gram.diagonal().add_(DAMPING * inputs.square().sum(1).mean() + 1e-20)
+    gains = []
+    for block in reversed(inputs.split(COLUMNS_AT_ONCE, 1)):
+        gains.append(torch.cholesky_solve(block, torch.linalg.cholesky(gram.addmm_(block, block.T))))
+    return torch.cat(gains[::-1], 1)
+
+
+def _round_with_feedback(
+    codes: Codes, rows: slice, change: Tensor, inputs: Tensor, gains: Tensor, stream: Stream
+) -> Tally:
+    """Columns are rounded in turn, each also making up for the errors so far. Those have mean 0, so no bias enters."""
+    grid, clamped = codes.grid, 0
+    old = codes.read(rows).view(change.shape)
+    scale = codes.scale[codes.groups(rows)].float().expand(-1, codes.group_size).reshape(change.shape)
+    new, noise = torch.empty_like(old), stream.uniform(old.shape)
+    error = change.new_zeros(len(change), len(inputs))
+    for start in range(0, change.shape[1], COLUMNS_AT_ONCE):
+        part = (slice(None), slice(start, start + COLUMNS_AT_ONCE))
+        wanted = grid.round(old[part], (change[part] - error @ gains[part]) / scale[part], noise[part])
+        new[part] = wanted.clamp(grid.low, grid.high)
+        clamped += int((new[part] != wanted).count_nonzero())
+        error.addmm_((new[part] - old[part]) * scale[part] - change[part], inputs[part].T)
+    codes.write(rows, new.view(-1, codes.group_size))
+    return Tally(int((new != old).count_nonzero()), clamped)

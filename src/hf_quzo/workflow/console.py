@@ -1,0 +1,52 @@
+"""What the commands print while they work."""
+
+import re
+import sys
+from dataclasses import dataclass
+
+from tqdm.auto import tqdm
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+@dataclass(frozen=True)
+class Console:
+    quiet: bool = False
+
+    def say(self, text: str) -> None:
+        if not self.quiet:
+            print(printable(text), flush=True)
+
+    def bar(self, description: str, total: int, unit: str, initial: int = 0) -> tqdm:
+        interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
+        return tqdm(
+            desc=description,
+            total=total,
+            initial=initial,
+            unit=unit,
+            disable=self.quiet,
+            dynamic_ncols=True,
+            mininterval=interval,
+            maxinterval=_SECONDS_BETWEEN_LOG_LINES,
+        )
+
+
+def printable(text: str) -> str:
+    """Text from a data file must not steer the terminal, nor fail on one that is not UTF-8."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return _CONTROL.sub(" ", text).encode(encoding, errors="backslashreplace").decode(encoding)
+
+
+def clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length // 2]} ... {text[-length // 2 + 5 :]}"
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,58 @@
+"""`evaluate`: scores any model on any task."""
+
+from pathlib import Path
+from typing import Any
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.tasks import load_task
+from hf_quzo.tasks.cells import listed
+from hf_quzo.tasks.files import Source
+from hf_quzo.workflow.console import Console
+from hf_quzo.workflow.data import adjusted, only_adjusts, prepare_evaluation, take_task_options
+from hf_quzo.workflow.models import choose_batch_size, open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.output import write_json
+from hf_quzo.workflow.prediction import check_not_input
+from hf_quzo.workflow.preview import describe
+from hf_quzo.workflow.report import report_scores
+
+
+def evaluate(
+    model: str | Path,
+    data: Source,
+    output: str | Path | None = None,
+    *,
+    task_file: str | Path | None = None,
+    weights: str | None = None,
+    activations: str | None = None,
+    batch_size: int | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score a model on a file, or on the validation split of a folder or Hub data set, and return the metrics.
+
+    The task is the model's own if it was saved with one, unless `task_file` or `options` (the fields of
+    `TaskOptions`) define another. `output` is a JSON file for the metrics.
+    """
+    model, console = str(model), Console(quiet)
+    task_options = take_task_options(options)
+    if options:
+        raise QuZOError(f"There is no option {listed(options)} for evaluation.")
+    if output is not None:
+        check_not_input(Path(output), data)
+    saved = load_task(task_file) if task_file else saved_task(model) if only_adjusts(task_options) else None
+    rows = prepare_evaluation(data, task_options, saved and adjusted(saved, task_options))
+    batch_size = choose_batch_size(model, batch_size)
+
+    # Only now, so that a mistake in the data does not wait for torch to load.
+    from hf_quzo.tasks.scorers import scorer_for
+    from hf_quzo.workflow.scoring import encode_data, score_model
+
+    loaded = open_model(model, weights=weights, activations=activations)
+    scorer = scorer_for(rows.task, open_tokenizer(model), loaded.config)
+    _, encoded = encode_data(rows, scorer)
+    console.say(describe(rows))
+    metrics = score_model(loaded, rows.task, scorer, encoded, batch_size, console, "Scoring").metrics
+    console.say(f"\n{report_scores(metrics)}")
+    if output is not None:
+        write_json(Path(output), {"version": 1, "model": model, "data": rows.summary(), **metrics})
+    return metrics

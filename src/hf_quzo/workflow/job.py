@@ -1,0 +1,165 @@
+"""A tuning job with its data encoded: what `train` runs and `estimate` tries out."""
+
+import difflib
+import math
+import os
+import tempfile
+import time
+from dataclasses import dataclass, fields
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from transformers import PrinterCallback, TrainerCallback
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.tasks import Classification, Generation
+from hf_quzo.tasks.scorers import Encoded, Scorer, scorer_for
+from hf_quzo.training import QuZOConfig, QuZOTrainer
+from hf_quzo.workflow.console import Console
+from hf_quzo.workflow.data import Data
+from hf_quzo.workflow.models import open_config, open_model, open_tokenizer
+from hf_quzo.workflow.scoring import encode_data, score_model
+
+_DEFAULTS = {"logging_steps": 1, "save_steps": 50, "save_total_limit": 1, "disable_tqdm": True, "report_to": "none"}
+# What makes a trial leave no trace, whatever the real run does.
+_TRIAL = {
+    "save_strategy": "no",
+    "eval_strategy": "no",
+    "eval_on_start": False,
+    "load_best_model_at_end": False,
+    "push_to_hub": False,
+    "report_to": "none",
+}
+_TRIAL_STEPS = 6
+_PEFT_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "masked": None}
+
+
+@dataclass
+class Job:
+    model: str
+    data: Data
+    settings: dict[str, Any]  # the QuZOConfig fields that the user set
+    peft: str | None
+    tokenizer: Any
+    scorer: Scorer
+    train_rows: list[Encoded]
+    held_out_rows: list[Encoded]
+
+    @classmethod
+    def prepare(cls, model: str, data: Data, settings: dict[str, Any], peft: str | None) -> "Job":
+        if peft not in (None, "lora"):
+            raise QuZOError(f"peft must be 'lora', not {peft!r}. Other adapters need QuZOTrainer's peft_config.")
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise QuZOError("`quzo train` runs in one process. For several, launch a script that uses QuZOTrainer.")
+        _make_config(settings)  # a mistake in them should show before the model is fetched
+        tokenizer = open_tokenizer(model)
+        scorer = scorer_for(data.task, tokenizer, open_config(model))
+        return cls(model, data, settings, peft, tokenizer, scorer, *encode_data(data, scorer))
+
+    def config(self, output_dir: str | Path | None = None, **overrides: Any) -> QuZOConfig:
+        return _make_config({**self.settings, "output_dir": output_dir and str(output_dir), **overrides})
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.settings.get("per_device_eval_batch_size") or self.config().per_device_train_batch_size
+
+    def planned_steps(self) -> int:
+        """The user's steps or epochs. Otherwise a few epochs, within bounds that keep a first run short."""
+        config = self.config()
+        batches = math.ceil(len(self.train_rows) / config.per_device_train_batch_size)
+        epoch = math.ceil(batches / config.gradient_accumulation_steps)
+        if config.max_steps > 0:
+            return config.max_steps
+        if "num_train_epochs" in self.settings:
+            return math.ceil(config.num_train_epochs * epoch)
+        if config.estimator not in ("auto", "probe") or self.scorer.encoder.family == "seq2seq":
+            return 1_000  # weight-space estimators learn one number a step
+        if isinstance(self.data.task, Generation):
+            return min(max(2 * epoch, 30), 250)
+        classes = len(self.data.task.labels) if isinstance(self.data.task, Classification) else 0
+        return min(max(4 * epoch, 60), max(250, 10 * classes))
+
+    def load(self) -> Any:
+        loading = {name: self.settings[name] for name in ("weights", "activations") if name in self.settings}
+        return open_model(self.model, use_cpu=self.config().use_cpu, **loading)
+
+    def trainer(self, model: Any, config: QuZOConfig, callbacks: list[TrainerCallback]) -> "TaskTrainer":
+        return TaskTrainer(self, model, config, callbacks)
+
+    def seconds_per_step(self, patience: float) -> float:
+        """Times a few steps on a model of their own, stopping early once `patience` seconds have gone."""
+        stopwatch = _Stopwatch(patience)
+        with tempfile.TemporaryDirectory() as folder:
+            config = self.config(folder, max_steps=max(self.planned_steps(), _TRIAL_STEPS), **_TRIAL)
+            self.trainer(self.load(), config, [stopwatch]).train()
+        laps = [end - start for start, end in pairwise(stopwatch.marks)]
+        return fmean(laps[1:] or laps)  # the first step also warms up
+
+    def peft_config(self) -> Any:
+        if self.peft is None:
+            return None
+        from peft import LoraConfig
+
+        task_type = _PEFT_TASKS[self.scorer.encoder.family]
+        return LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type=task_type)
+
+
+class TaskTrainer(QuZOTrainer):
+    """Trains on a task's loss, and evaluates by its metrics."""
+
+    def __init__(self, job: Job, model: Any, config: QuZOConfig, callbacks: list[TrainerCallback]) -> None:
+        self.job = job
+        super().__init__(
+            model,
+            config,
+            data_collator=job.scorer.collate,
+            train_dataset=job.train_rows,
+            eval_dataset=job.held_out_rows,
+            processing_class=job.tokenizer,
+            callbacks=callbacks,
+            peft_config=job.peft_config(),
+        )
+        self.model_accepts_loss_kwargs = False
+        self.remove_callback(PrinterCallback)
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
+        return self.job.scorer.loss(model, inputs)
+
+    def evaluate(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> dict[str, float]:
+        job = self.job
+        quiet = Console(quiet=True)
+        scores = score_model(self.model, job.data.task, job.scorer, job.held_out_rows, job.eval_batch_size, quiet, "")
+        metrics = {f"{metric_key_prefix}_{name}": v for name, v in scores.metrics.items() if isinstance(v, float)}
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+
+class _Stopwatch(TrainerCallback):
+    def __init__(self, patience: float) -> None:
+        self.patience = patience
+        self.marks: list[float] = []
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.marks = self.marks or [time.perf_counter()]
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.marks.append(time.perf_counter())
+        if state.global_step >= _TRIAL_STEPS or self.marks[-1] - self.marks[0] > self.patience:
+            control.should_training_stop = True
+
+
+def _make_config(settings: dict[str, Any]) -> QuZOConfig:
+    names = [field.name for field in fields(QuZOConfig) if field.init]
+    for name in settings.keys() - names:
+        nearest = difflib.get_close_matches(name, names, 1)
+        raise QuZOError(f"There is no option {name!r}." + "".join(f" Did you mean {near!r}?" for near in nearest))
+    for name in ("max_steps", "num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps"):
+        if not settings.get(name, 1) > 0:
+            raise QuZOError(f"{name} must be above 0, not {settings[name]}.")
+    try:
+        return QuZOConfig(**{**_DEFAULTS, **settings, "remove_unused_columns": False})
+    except ValueError as error:
+        raise QuZOError(str(error)) from error

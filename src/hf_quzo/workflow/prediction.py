@@ -1,0 +1,88 @@
+"""`predict`: the same rows again, with the model's answer added to each."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.tasks import Generation, Table, Task, TaskOptions, UnusableRow, load_task, write_table
+from hf_quzo.tasks.cells import column_key
+from hf_quzo.tasks.files import Source, format_of
+from hf_quzo.workflow.console import Console
+from hf_quzo.workflow.data import adjusted, count_reasons, rows_to_score
+from hf_quzo.workflow.models import choose_batch_size, open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.preview import losses
+
+
+def predict(
+    model: str | Path,
+    data: Source,
+    output: str | Path | None = None,
+    *,
+    task_file: str | Path | None = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
+    max_new_tokens: int | None = None,
+    quiet: bool = False,
+) -> list[dict[str, Any]]:
+    """Return the rows with `prediction` and, unless it is generated text, `confidence`; write them to `output`."""
+    model, console = str(model), Console(quiet)
+    if output is not None:
+        format_of(Path(output))
+        check_not_input(Path(output), data)
+    task = load_task(task_file) if task_file else saved_task(model)
+    if task is None:
+        raise QuZOError(f"{model} was not saved with a task. Give a folder from `quzo train`, or add --task_file.")
+    task = adjusted(task, TaskOptions(max_length=max_length, max_new_tokens=max_new_tokens))
+    table = rows_to_score(data, task)
+    for column in task.input_columns:
+        table.column(column)
+    for note in table.notes:
+        console.say(f"Note      {table.name}: {note}")
+    answers = _answer(model, task, table, choose_batch_size(model, batch_size), console)
+    names = _free_names(table, ["prediction"] if isinstance(task, Generation) else ["prediction", "confidence"])
+    rows = [row | dict(zip(names, answers.get(i, (None, None)), strict=False)) for i, row in enumerate(table.rows)]
+    if output is not None:
+        write_table(replace(table, columns=table.columns + names, rows=rows), output)
+        console.say(f"Wrote {len(rows):,} rows to {output}, adding {' and '.join(names)}.")
+    return rows
+
+
+def check_not_input(output: Path, data: Source) -> None:
+    if output.is_dir():
+        raise QuZOError(f"{output} is a folder. Give a file as --output.")
+    if isinstance(data, str | Path) and output.exists() and Path(data).exists() and output.samefile(data):
+        raise QuZOError(f"{output} is the input file. Give another --output, so that it stays as it is.")
+
+
+def _answer(model: str, task: Task, table: Table, batch_size: int, console: Console) -> dict[int, tuple[Any, Any]]:
+    """The answer and its confidence, by row number, for the rows that can have one."""
+    from hf_quzo.tasks.scorers import scorer_for  # only now, so that a mistake does not wait for torch to load
+
+    loaded = open_model(model)
+    scorer = scorer_for(task, open_tokenizer(model), loaded.config)
+    encoded, skipped = {}, Counter[str]()
+    for index, row in enumerate(table.rows):
+        try:
+            encoded[index] = scorer.encode(task.example(row, labelled=False))
+        except UnusableRow as reason:
+            skipped[str(reason)] += 1
+    if not encoded:
+        raise QuZOError(f"No row of {table.name} can be used: {count_reasons(skipped)}.")
+    for line in losses(skipped, sum(row.context.is_truncated for row in encoded.values()), "No answer"):
+        console.say(line)
+    with console.bar("Predicting", len(encoded), "row") as bar:
+        predictions = scorer.predict(loaded, list(encoded.values()), batch_size, bar.update)
+    return {
+        index: (task.label(table.rows[index], p.answer), p.confidence and round(p.confidence, 4))
+        for index, p in zip(encoded, predictions, strict=True)
+    }
+
+
+def _free_names(table: Table, names: list[str]) -> list[str]:
+    """The names, numbered if the table already has such a column."""
+    taken = set(map(column_key, table.columns))
+    numbered = ([name if n == 1 else f"{name}_{n}" for name in names] for n in count(1))
+    return next(choice for choice in numbered if taken.isdisjoint(map(column_key, choice)))

@@ -1,0 +1,79 @@
+"""`train`: from a data file to a tuned model and its scores."""
+
+import hashlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.tasks.files import Source
+from hf_quzo.workflow.console import Console
+from hf_quzo.workflow.data import Data, prepare_training, take_task_options
+from hf_quzo.workflow.output import RunFolder
+from hf_quzo.workflow.preview import describe
+from hf_quzo.workflow.report import report_run
+
+_SECRETS = {"hub_token"}
+
+
+def train(
+    model: str | Path,
+    data: Source,
+    output_dir: str | Path | None = None,
+    *,
+    eval_data: Source | None = None,
+    task_file: str | Path | None = None,
+    shots: int | None = None,
+    peft: str | None = None,
+    max_minutes: float | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Tune a model on a task, save it in `output_dir`, and return what results.json holds there.
+
+    `options` are fields of `TaskOptions` and of `QuZOConfig`, and `batch_size`. Calling again with the same arguments
+    resumes an interrupted run. A dry run only shows the data, and returns its part of the results.
+    """
+    model, console = str(model), Console(quiet)
+    if output_dir is None and not dry_run:
+        raise QuZOError("Give --output_dir, the folder for the tuned model.")
+    if max_minutes is not None and not max_minutes > 0:
+        raise QuZOError(f"max_minutes must be above 0, not {max_minutes}.")
+    folder = None if output_dir is None or dry_run else RunFolder(output_dir, model, overwrite=overwrite)
+    rows, settings = read_job(data, eval_data, task_file, shots, options)
+
+    # Only now, so that a mistake in the data does not wait for torch to load.
+    from hf_quzo.workflow.job import Job
+    from hf_quzo.workflow.tuning import tune
+
+    job = Job.prepare(model, rows, settings, peft)
+    console.say(describe(rows, in_full=dry_run))
+    if folder is None:
+        console.say(f"\nA real run would take {job.planned_steps()} steps.")
+        return {"data": rows.summary()}
+    public = {name: value for name, value in settings.items() if name not in _SECRETS}
+    identity = {"model": model, "data": _digest(rows), "peft": peft, "max_minutes": max_minutes}
+    folder.match({**identity, **asdict(rows.task), **public})
+    results = tune(job, folder, max_minutes, console)
+    console.say(f"\n{report_run(results)}\nThe model, results.json and report.png are in {folder.path}")
+    return results
+
+
+def read_job(
+    data: Source, eval_data: Source | None, task_file: str | Path | None, shots: int | None, options: dict[str, Any]
+) -> tuple[Data, dict[str, Any]]:
+    """The rows to tune on, and those of the options that are for QuZOConfig."""
+    settings = {name: value for name, value in options.items() if value is not None}
+    if "batch_size" in settings:
+        settings["per_device_train_batch_size"] = settings.pop("batch_size")
+    task_options = take_task_options(settings)
+    return prepare_training(data, eval_data, task_options, task_file, shots, settings.get("seed", 42)), settings
+
+
+def _digest(data: Data) -> str:
+    digest = hashlib.sha256()
+    for example in (*data.train, None, *data.held_out):
+        digest.update(repr(example).encode())
+    return digest.hexdigest()

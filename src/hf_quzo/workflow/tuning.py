@@ -1,0 +1,118 @@
+"""One run from start to finish: score, tune, save, reload, score again and report."""
+
+import gc
+import math
+from dataclasses import asdict
+from typing import Any
+
+from hf_quzo.tasks import save_task
+from hf_quzo.tasks.metrics import Scores, compare
+from hf_quzo.workflow.console import Console, duration
+from hf_quzo.workflow.job import Job, TaskTrainer
+from hf_quzo.workflow.memory import peak_memory_bytes
+from hf_quzo.workflow.models import open_model
+from hf_quzo.workflow.output import PLOT_FILE, RunFolder
+from hf_quzo.workflow.plot import plot_run
+from hf_quzo.workflow.progress import ProgressBar, TimeLimit
+from hf_quzo.workflow.scoring import score_model
+
+_RESULTS_VERSION = 1
+_TIME_MARGIN = 0.9  # steps vary, and the final rounding takes time too
+
+
+def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Console) -> dict[str, Any]:
+    seconds = math.inf if max_minutes is None else 60 * max_minutes
+    folder.begin(folder.record.get("steps") or _fit_steps(job, seconds, console))
+    model = job.load()
+    before = _score_before(job, model, folder, console)
+    trainer = _train(job, model, folder, seconds, console)
+
+    folder.remove_earlier_model()
+    trainer.save_model(_internal_call=True)  # the flag holds a push back until the scores are in
+    save_task(job.data.task, folder.path)
+    trainer.model.to("meta")  # or the reloaded model would be a second one in memory
+    gc.collect()
+    reloaded = open_model(str(folder.path), use_cpu=trainer.args.use_cpu)
+    after = _score(job, reloaded, console, "Scoring the tuned model")
+    del reloaded
+
+    results = _results(job, trainer, before, after)
+    plot_run(results, trainer.state.log_history, folder.path / PLOT_FILE)
+    trainer.model_card_scores = {name: value for name, value in after.metrics.items() if isinstance(value, float)}
+    trainer.create_model_card()
+    folder.finish(results)
+    if not job.settings.keys() & {"save_strategy", "save_steps", "save_total_limit"}:
+        folder.remove_checkpoints()
+    if trainer.args.push_to_hub:
+        _push(trainer, console)
+    return results
+
+
+def _fit_steps(job: Job, seconds: float, console: Console) -> int:
+    """The rate decays over the run, so a shorter plan ends better than a longer one that is cut off."""
+    planned = job.planned_steps()
+    if math.isinf(seconds):
+        return planned
+    step = job.seconds_per_step(patience=seconds / 10)
+    gc.collect()
+    steps = max(1, min(planned, int(_TIME_MARGIN * seconds / step)))
+    console.say(f"Time      a step takes {step:.2f} s, so {steps} of {planned} steps fit in {duration(seconds)}")
+    return steps
+
+
+def _score_before(job: Job, model: Any, folder: RunFolder, console: Console) -> Scores:
+    if "before" not in folder.record:
+        folder.remember(before=asdict(_score(job, model, console, "Scoring the untuned model")))
+    return Scores(**folder.record["before"])
+
+
+def _score(job: Job, model: Any, console: Console, title: str) -> Scores:
+    return score_model(model, job.data.task, job.scorer, job.held_out_rows, job.eval_batch_size, console, title)
+
+
+def _train(job: Job, model: Any, folder: RunFolder, seconds: float, console: Console) -> TaskTrainer:
+    bar = ProgressBar(console)
+    config = job.config(folder.path, max_steps=folder.record["steps"])
+    trainer = job.trainer(model, config, [bar, TimeLimit(seconds, folder)])
+    checkpoint = config.resume_from_checkpoint or folder.last_checkpoint()
+    if checkpoint:
+        console.say(f"Resuming  from {checkpoint}")
+    try:
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    finally:
+        bar.close()
+    return trainer
+
+
+def _results(job: Job, trainer: TaskTrainer, before: Scores, after: Scores) -> dict[str, Any]:
+    return {
+        "version": _RESULTS_VERSION,
+        "model": job.model,
+        "task": job.data.task.kind,
+        "estimator": trainer.estimator.name,
+        "peft": job.peft,
+        "seed": trainer.args.seed,
+        "batch_size": trainer.args.per_device_train_batch_size,
+        "steps": trainer.state.global_step,
+        "train_seconds": trainer.train_seconds,
+        "peak_memory_bytes": peak_memory_bytes(),
+        "data": job.data.summary(),
+        "before": before.metrics,
+        "after": after.metrics,
+        "comparison": compare(before, after),
+    }
+
+
+def _push(trainer: TaskTrainer, console: Console) -> None:
+    from huggingface_hub import upload_folder
+
+    trainer._finish_current_push()
+    commit = upload_folder(
+        repo_id=trainer.hub_model_id,
+        folder_path=trainer.args.output_dir,
+        token=trainer.args.hub_token,
+        revision=trainer.args.hub_revision,
+        commit_message="End of training",
+        ignore_patterns=["_*", ".*", "checkpoint-*"],
+    )
+    console.say(f"Pushed    {commit.commit_url}")
