@@ -116,7 +116,9 @@ def load_adapter(name: str, load_base: Callable[..., Any], asked: dict[str, Any]
             base = load_base(base_name, **options)
         if options["weights"] == record["weights"] and "dtype" not in asked:
             _check_same_base(base, record, name)
-    config.inference_mode, config.base_model_name_or_path = False, None
+    # Of a prompt that a network produces, PEFT saves the output alone, which can be used but not trained further.
+    config.inference_mode = getattr(config, "prefix_projection", False) or config.peft_type == "P_TUNING"
+    config.base_model_name_or_path = None
     model = get_peft_model(base, config)
     float_modules_to_save(model)
     set_peft_model_state_dict(model, load_peft_weights(name, device="cpu", **hub))

@@ -23,7 +23,8 @@ def check_activations(activations: str | None) -> str:
 class QuantizationRecord(QuantizationConfigMixin):
     """`modules` gives each quantized layer's grid and `pending` the rank of its unrounded updates, if any.
 
-    Layers are named from the model's body, so that the codes also load under another head.
+    Layers are named from the model's body, so that the codes also load under another head. `half_buffers` are those
+    that are not saved, such as rotary frequencies, and that `model.to(dtype)` has rounded.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class QuantizationRecord(QuantizationConfigMixin):
         activations: str | None = None,
         modules: dict[str, str] | None = None,
         pending: dict[str, int] | None = None,
+        half_buffers: dict[str, str] | None = None,
         format_version: int = FORMAT_VERSION,
         **_: Any,
     ) -> None:
@@ -42,3 +44,4 @@ class QuantizationRecord(QuantizationConfigMixin):
         self.activations = check_activations(activations)
         self.modules = modules
         self.pending = pending or {}
+        self.half_buffers = half_buffers or {}

@@ -17,6 +17,8 @@ from hf_quzo.quant.structure import block_layers, body_of, is_float_linear, plai
 
 logger = logging.getLogger(__name__)
 
+HALF_TYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16)}
+
 
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
@@ -78,6 +80,9 @@ class Quantizer(HfQuantizer):
         self._waiting = {}
         if self.pre_quantized:
             _check_all_loaded(model)
+        for name, (owner, leaf) in _unsaved_buffers(model).items():
+            if dtype := HALF_TYPES.get(self.quantization_config.half_buffers.get(name, "")):
+                setattr(owner, leaf, getattr(owner, leaf).to(dtype))
         attach(model, self.quantization_config.activations)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -117,15 +122,22 @@ def _check_all_loaded(model: nn.Module) -> None:
                 raise QuZOError(f"The checkpoint lacks {name}.{part}, so it is incomplete. Copy or download it again.")
 
 
+def _unsaved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    modules = body_of(model).named_modules()
+    return {f"{name}.{leaf}": (part, leaf) for name, part in modules for leaf in sorted(part._non_persistent_buffers_set)}
+
+
 def describe(model: Any) -> QuantizationRecord:
     """Bring the record in the model's config up to date with its layers."""
     layers = {plain_name(name): layer for name, layer in quantized_layers(body_of(model)).items()}
     first = next(iter(layers.values()))
+    dtypes = {name: str(getattr(getattr(*place), "dtype", "")) for name, place in _unsaved_buffers(model).items()}
     record = QuantizationRecord(
         weights=first.grid.name,
         activations="int8" if first.int8_activations else "float",
         modules={name: layer.grid.name for name, layer in layers.items()},
         pending={name: layer.pending_left.shape[1] for name, layer in layers.items() if layer.pending_left is not None},
+        half_buffers={name: dtype for name, dtype in dtypes.items() if dtype in HALF_TYPES},
     )
     if hasattr(model, "config"):
         model.config.quantization_config = record

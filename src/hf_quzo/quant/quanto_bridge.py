@@ -79,9 +79,8 @@ def codes_of(module: Any, name: str) -> Codes:
     if not module.frozen:
         return Codes.from_float(module.weight.detach(), grid)
     weight = module.weight
-    for to_plain in ("weight_qbits_tensor", "weight_qbytes_tensor"):
-        if hasattr(weight, to_plain):
-            weight = getattr(weight, to_plain)()
+    if type(weight) not in (WeightQBitsTensor, WeightQBytesTensor):
+        weight = weight.weight_qbits_tensor() if grid.affine else weight.weight_qbytes_tensor()
     codes = Codes.empty(grid, (module.out_features, module.in_features), weight.dtype, weight.device)
     codes.scale.copy_(weight._scale.detach())
     if codes.shift is None:

@@ -1,0 +1,106 @@
+"""The interface between the trainer and a way of estimating updates."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.estimators import selection
+from hf_quzo.estimators.targets import Change, Dense, Target
+from hf_quzo.quant.randomness import Stream
+
+# Runs the model on one micro-batch. Its values over a step's micro-batches and processes add up to the step's loss.
+Loss = Callable[[], Tensor]
+Measurement = dict[str, Tensor]
+
+
+class Unsupported(QuZOError):
+    """An estimator is not valid for this model or this loss."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The fields of `QuZOConfig` that are for the estimator. None leaves the choice to it."""
+
+    perturbation_scale: float | None = None
+    perturbation_bits: int | None = None
+    num_perturbations: int | None = None
+    target_modules: selection.Patterns = None
+    pending_rank: int | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """Which update this is, and which of its `shares` (micro-batches, over all processes) is being measured."""
+
+    seed: int
+    index: int
+    share: int = 0
+    shares: int = 1
+
+    def stream(self, *key: int | str, device: torch.device | str = "cpu") -> Stream:
+        """The same random numbers for the same key, in every share of this step."""
+        return Stream(self.seed, self.index, *key, device=device)
+
+
+class Estimator(ABC):
+    """Implement `measure` and `updates`. Accumulation, several processes, rounding and resuming then come for free.
+
+    Attributes:
+        targets: What is being tuned.
+        state: Numbers and small tensors to carry from step to step. They are saved with each checkpoint.
+        learning_rate: The default rate.
+        weight_size: The typical RMS of the model's weights, from which to derive step sizes.
+    """
+
+    learning_rate: float
+    settling = 0.0  # the last share of a run, over which gathered updates are rounded in from the bottom layer up
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def attach(self, model: nn.Module, settings: Settings) -> None:
+        """Called before training. Raises `Unsupported` if the model does not suit."""
+        self.settings, self.weight_size = settings, selection.weight_size(model)
+        self.state: dict[str, Any] = {}
+        self.targets = self.find_targets(model)
+
+    def find_targets(self, model: nn.Module) -> list[Target]:
+        settings, floats = self.settings, selection.float_targets(model, selection.float_parameters(model))
+        if selection.has_adapter(model):
+            return floats
+        layers = selection.chosen_layers(model, settings.target_modules)
+        return selection.layer_targets(model, layers, settings.pending_rank, settings.seed) + floats
+
+    def check(self, loss: Loss, step: Step) -> bool:
+        """Raises `Unsupported` if the loss does not suit. Returns False to be asked again with another batch."""
+        return True
+
+    def check_learning_rate(self, learning_rate: float) -> None:  # noqa: B027
+        """Raises `QuZOError` for a rate at which this estimator could not learn."""
+
+    @abstractmethod
+    def measure(self, loss: Loss, step: Step) -> Measurement:
+        """Look at one micro-batch, without changing the model. The result must hold `"loss"`."""
+
+    @abstractmethod
+    def updates(
+        self, measurements: list[Measurement], step: Step, learning_rate: float
+    ) -> Iterable[tuple[Target, Change]]:
+        """Yield each target's change, given the measurements of every share. Each process computes the same."""
+
+    @contextlib.contextmanager
+    def perturbed(self, change: Callable[[Target], Dense]) -> Iterator[None]:
+        """Within the context, the model computes as if `change(target)` were added to each target."""
+        with contextlib.ExitStack() as stack:
+            for target in self.targets:
+                stack.enter_context(target.perturbed(partial(change, target)))
+            yield

@@ -1,0 +1,138 @@
+"""Runs copies of a few tokens through the upper blocks, each block straight after the real tokens.
+
+A copy attends to what its original attends to, with itself in the original's place, and nothing attends to a copy.
+Keys and values are so needed for one block at a time. The first copy of each token is left unperturbed.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hf_quzo.estimators.base import Unsupported
+from hf_quzo.quant.linear import QuantLinear, only_tokens, quantized_layers
+
+KEYS_AT_ONCE = 1024
+
+
+class Copies:
+    def __init__(self, rows: Tensor, positions: Tensor, count: int, first_block: int) -> None:
+        self.rows, self.positions, self.width, self.first_block = rows, positions, count + 1, first_block
+        self.recording = False  # whether an upper block is computing the real tokens
+        self.running = False  # whether it is computing the copies
+        self.real = torch.empty(0, dtype=torch.bool)  # (batch, tokens): not padding
+        self.hidden = torch.empty(0)  # (tokens, 1 + count, features), after the latest block
+        self._seen: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._batch_shape = torch.Size()
+
+    def run_block(self, index: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if index < self.first_block:
+            return forward(hidden, *args, **kwargs)
+        self._batch_shape = hidden.shape[:2]
+        if index == self.first_block:
+            self.hidden = self._at_copies(hidden).contiguous()
+            self.real = _attended([*args, kwargs.get("attention_mask")], hidden.shape[:2])
+        with self._intercepting_attention():
+            self.recording = True
+            output = forward(hidden, *args, **kwargs)
+            self.recording = False
+            if not isinstance(output, Tensor) or not self._seen:
+                raise Unsupported("the model's blocks do not use transformers' common attention interface")
+            with self._running():
+                kwargs = {name: self._at_copies(value) for name, value in kwargs.items()}
+                self.hidden = forward(self.hidden, *self._at_copies(args), **kwargs)
+        return output
+
+    @contextlib.contextmanager
+    def rounding_differences(self, blocks: nn.Module) -> Iterator[None]:
+        """Rounding each copy's activations on its own would drown its perturbation: y_copy = y + W·Q(x_copy − x)."""
+
+        def product(layer: QuantLinear, x: Tensor, rows: Tensor | None) -> Tensor:
+            if not self.running or len(x) != len(self.rows) * self.width:
+                return layer.product(x, rows)
+            copies = x.view(-1, self.width, x.shape[1])
+            differences = copies - copies[:, :1]
+            differences[:, 0] = copies[:, 0]
+            y = layer.product(differences.flatten(0, 1)).view(len(copies), self.width, -1)
+            y[:, 1:] += y[:, :1]
+            return y.flatten(0, 1)
+
+        with contextlib.ExitStack() as stack:
+            for layer in quantized_layers(blocks).values():
+                if layer.rounds_activations:
+                    stack.enter_context(layer.overridden(partial(product, layer)))
+            yield
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        self.running = True
+        with only_tokens(None):
+            yield
+        self.running = False
+
+    def _at_copies(self, value: Any) -> Any:
+        """An argument of a block, such as the rotary angles, as it is for the copies."""
+        if isinstance(value, tuple):
+            return tuple(map(self._at_copies, value))
+        batch, length = self._batch_shape
+        if isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[:2] in ((1, length), (batch, length)):
+            picked = value.expand(batch, *value.shape[1:])[self.rows.to(value.device), self.positions.to(value.device)]
+            return picked[:, None].expand(-1, self.width, *value.shape[2:])
+        return None if isinstance(value, Cache) else value
+
+    @contextlib.contextmanager
+    def _intercepting_attention(self) -> Iterator[None]:
+        find = ALL_ATTENTION_FUNCTIONS.get_interface
+
+        def intercepted(name: str, default: Callable[..., Any]) -> Callable[..., Any]:
+            if not self.running:
+                return partial(self._record, find(name, default))
+            return partial(self._attend, find(name if name == "eager" else "sdpa", default))
+
+        ALL_ATTENTION_FUNCTIONS.get_interface = intercepted
+        try:
+            yield
+        finally:
+            del ALL_ATTENTION_FUNCTIONS.get_interface
+
+    def _record(
+        self, attend: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    ) -> Any:
+        rows, positions = self.rows.to(key.device), self.positions.to(key.device)[:, None]
+        columns = torch.arange(key.shape[2], device=key.device)
+        if mask is not None and mask.ndim == 4:
+            own = mask.expand(len(key), -1, query.shape[2], -1)[rows, 0, positions[:, 0], : key.shape[2]]
+            visible = own if own.dtype == torch.bool else own == 0
+        else:
+            causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+            visible = columns <= (positions if causal else torch.full_like(positions, key.shape[2]))
+            visible = visible if mask is None else visible & mask[rows].bool()
+        self._seen.append((key, value, visible & (columns != positions)))
+        return attend(module, query, key, value, mask, **options)
+
+    def _attend(
+        self, attend: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any
+    ) -> Any:
+        keys, values, visible = self._seen.pop(0)
+        itself = torch.eye(self.width, dtype=torch.bool, device=key.device).expand(len(key), -1, -1)
+        rows, outputs, at_once = self.rows.to(key.device), [], max(len(keys) // 2, KEYS_AT_ONCE // keys.shape[2], 1)
+        for part in (slice(start, start + at_once) for start in range(0, len(rows), at_once)):
+            allowed = torch.cat([visible[part, None].expand(-1, self.width, -1), itself[part]], 2)[:, None]
+            mask = query.new_zeros(allowed.shape).masked_fill_(~allowed, torch.finfo(query.dtype).min)
+            seen = torch.cat([keys[rows[part]], key[part]], 2), torch.cat([values[rows[part]], value[part]], 2)
+            outputs.append(attend(module, query[part], *seen, mask, **options)[0])
+        return torch.cat(outputs), None
+
+
+def _attended(arguments: list[Any], shape: torch.Size) -> Tensor:
+    """The tokens that see themselves under the attention mask, if there is one among a block's arguments."""
+    for mask in arguments:
+        if isinstance(mask, Tensor) and mask.ndim == 4:
+            own = mask.expand(shape[0], -1, shape[1], -1)[:, 0].diagonal(dim1=1, dim2=2).cpu()
+            return own if own.dtype == torch.bool else own == 0
+    return torch.ones(shape, dtype=torch.bool)

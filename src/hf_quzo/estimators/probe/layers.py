@@ -1,0 +1,71 @@
+"""Chooses what `probe` tunes: linear layers in the upper blocks, as codes or as LoRA factors, and any new head."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from hf_quzo.estimators import selection
+from hf_quzo.estimators.base import Settings, Unsupported
+from hf_quzo.estimators.targets import LoraTarget, Target
+from hf_quzo.quant.linear import QuantLinear
+from hf_quzo.quant.structure import body_of, without_peft
+
+# A key acts almost wholly through other tokens, which copies cannot show.
+_KEYS = (".k_proj", ".key", ".k_lin")
+_LORA_MATRIX = re.compile(r"(.*)\.lora_[AB]\.([^.]+)\.weight")
+
+
+def residual_writers(blocks: nn.ModuleList, width: int) -> set[nn.Module]:
+    """The last layer of each attention and MLP, whose output is added to the residual stream."""
+    writers: set[nn.Module] = set()
+    for part in (part for block in blocks for part in block.children()):
+        fitting = [layer for layer in part.modules() if isinstance(layer, QuantLinear) and layer.out_features == width]
+        writers.update(fitting[-1:])
+    return writers | {wrapper for wrapper in blocks.modules() if wrapper._modules.get("base_layer") in writers}
+
+
+def probed_targets(
+    model: nn.Module, blocks: nn.ModuleList, writers: set[nn.Module], settings: Settings, depth: float
+) -> list[Target]:
+    """Bottom up. Unless `target_modules` says otherwise, the writers in the top `depth` share of the blocks."""
+    in_blocks, upper = set(blocks.modules()), set(blocks[int(len(blocks) * (1 - depth)) :].modules())
+
+    def usual(layers: dict[str, Any]) -> dict[str, Any]:
+        high = {name: layer for name, layer in layers.items() if layer in upper and not name.endswith(_KEYS)} or layers
+        return {name: layer for name, layer in high.items() if layer in writers} or high
+
+    if selection.has_adapter(model):
+        adapters = _lora_targets(model, in_blocks)
+        return [adapters[name] for name in usual({name: target.module for name, target in adapters.items()})]
+    layers = selection.chosen_layers(model, settings.target_modules)
+    layers = usual(layers) if settings.target_modules is None else layers
+    if not set(layers.values()) <= in_blocks:
+        raise Unsupported("some of the layers to tune lie outside the model's main stack of blocks")
+    return selection.layer_targets(model, layers, settings.pending_rank, settings.seed)
+
+
+def head_targets(model: nn.Module) -> list[Target]:
+    """The float parameters above the body, which get exact gradients."""
+    parameters = {name: p for name, p in selection.float_parameters(model).items() if not _LORA_MATRIX.fullmatch(name)}
+    targets, inner = selection.float_targets(model, parameters), without_peft(model)
+    vocabulary = inner.get_output_embeddings()
+    elsewhere = {*body_of(model).modules(), *(vocabulary.modules() if vocabulary is not None else ())}
+    for target in targets:
+        if type(target.module) is not nn.Linear or target.module in elsewhere or target.module not in inner.modules():
+            raise Unsupported(f"{target.name} is neither a plain LoRA matrix nor part of a linear task head")
+    return targets
+
+
+def _lora_targets(model: nn.Module, in_blocks: set[nn.Module]) -> dict[str, Target]:
+    targets: dict[str, Target] = {}
+    for name in selection.float_parameters(model):
+        if found := _LORA_MATRIX.fullmatch(name):
+            layer: Any = model.get_submodule(found[1])
+            if layer.lora_variant or len(layer.active_adapters) > 1 or layer.lora_B[found[2]].weight.ndim != 2:
+                raise Unsupported(f"{found[1]} is not one plain LoRA adapter")
+            if layer in in_blocks:
+                targets[found[1]] = LoraTarget(found[1], layer, found[2])
+    if not targets:
+        raise Unsupported("the adapter is not LoRA on the model's blocks")
+    return targets

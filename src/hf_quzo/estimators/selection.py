@@ -1,0 +1,101 @@
+"""Finds a model's targets: its adapter if it has one, and otherwise its quantized layers and any task head."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.estimators.targets import CodesTarget, FloatTarget, GatheredTarget, Target
+from hf_quzo.quant.linear import QuantLinear, quantized_layers
+from hf_quzo.quant.structure import body_of, is_peft, without_peft
+
+Patterns = str | Sequence[str] | None
+
+LARGEST_RANK = 32
+PENDING_SHARE = 0.05
+PENDING_ALLOWANCE = 2**25  # bytes that even a small model may use
+FEW_VALUES_BOOST = 10.0  # a prompt or a vector has so few values that each can take much longer steps
+
+
+def has_adapter(model: nn.Module) -> bool:
+    return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def matches(name: str, patterns: Patterns) -> bool:
+    """PEFT's rule: a string is a regular expression for the whole name, and a list holds the ends of names."""
+    if patterns is None or patterns == "all-linear":
+        return True
+    if isinstance(patterns, str):
+        try:
+            return re.fullmatch(patterns, name) is not None or f".{name}".endswith(f".{patterns}")
+        except re.error as error:
+            raise QuZOError(f"target_modules={patterns!r} is not a regular expression ({error}).") from None
+    return any(matches(name, pattern) for pattern in patterns)
+
+
+def chosen_layers(model: nn.Module, patterns: Patterns) -> dict[str, QuantLinear]:
+    layers = quantized_layers(model)
+    chosen = {name: layer for name, layer in layers.items() if matches(name, patterns)}
+    if not chosen:
+        kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+        raise QuZOError(f"target_modules={patterns!r} matches no quantized layer. The model has: {kinds}.")
+    return chosen
+
+
+def layer_targets(model: nn.Module, layers: dict[str, QuantLinear], rank: int | None, seed: int) -> list[Target]:
+    """Unless `rank` is given, updates gather beside coarse grids only, within a small share of the model's bytes."""
+    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    bytes_a_rank = 4 * sum(layer.in_features + layer.out_features for layer in layers.values())
+    fitting = max(1, min(LARGEST_RANK, int(max(PENDING_SHARE * size, PENDING_ALLOWANCE) / max(bytes_a_rank, 1))))
+    ranks = {name: fitting * layer.grid.coarse if rank is None else rank for name, layer in layers.items()}
+    return [
+        GatheredTarget(name, layer, ranks[name], seed) if ranks[name] else CodesTarget(name, layer)
+        for name, layer in layers.items()
+    ]
+
+
+def float_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """An adapter's trainable parameters, or those of a head that is not the pretrained language-model head."""
+    trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    inner: Any = without_peft(model)
+    if has_adapter(model):
+        return trainable
+    if not hasattr(inner, "config") or inner.get_output_embeddings() is not None:
+        return {}
+    in_body = set(body_of(model).parameters())
+    return {name: parameter for name, parameter in trainable.items() if parameter not in in_body}
+
+
+def float_targets(model: nn.Module, parameters: dict[str, nn.Parameter]) -> list[Target]:
+    size = weight_size(model)
+    owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in parameters}
+    return [FloatTarget(name, owners[name], value, _unit(model, name, value, size)) for name, value in parameters.items()]
+
+
+def _unit(model: nn.Module, name: str, parameter: nn.Parameter, weights: float) -> float:
+    """Depends on no trained value, so that a resumed run finds the same."""
+    if found := re.fullmatch(r"(.*)\.lora_([AB])\.([^.]+)\.weight", name):
+        layer: Any = model.get_submodule(found[1])
+        initial = 1 / math.sqrt(3 * layer.in_features)  # the RMS that PEFT gives A
+        return initial / weights if found[2] == "A" else 1 / (layer.scaling[found[3]] * initial * layer.r[found[3]] ** 0.5)
+    if "prompt_encoder" in name or ".ia3_" in name:
+        typical = _rms(without_peft(model).get_input_embeddings().weight) if "prompt_encoder" in name else 1.0
+        return FEW_VALUES_BOOST * typical / weights
+    return 1.0
+
+
+def weight_size(model: nn.Module) -> float:
+    """The typical RMS of a weight matrix, to one significant figure so that training hardly ever changes it."""
+    matrices: Iterable[Tensor] = (
+        layer.matrix.dequantize(slice(0, min(64, layer.out_features))) for layer in quantized_layers(model).values()
+    )
+    sizes = list(map(_rms, matrices)) or [_rms(p) for p in model.parameters() if p.ndim == 2 and p.is_floating_point()]
+    return float(f"{median(sizes or [1.0]):.0e}") or 1.0
+
+
+def _rms(matrix: Tensor) -> float:
+    return float(matrix[:1024].detach().float().square().mean().sqrt())

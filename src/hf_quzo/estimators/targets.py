@@ -1,0 +1,212 @@
+"""What an estimator tunes. A target can be perturbed without being written to, and takes changes in its own way."""
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quzo.quant import matmul
+from hf_quzo.quant.codes import GRIDS, Codes
+from hf_quzo.quant.linear import QuantLinear
+from hf_quzo.quant.pending import round_pending, truncated_sum
+from hf_quzo.quant.randomness import Stream
+from hf_quzo.quant.update import Tally, add_to_codes
+
+
+@dataclass
+class Dense:
+    """`scale * values`, in the target's shape. `values` may be integers."""
+
+    values: Tensor
+    scale: float = 1.0
+
+    def rows(self, rows: slice = slice(None)) -> Tensor:
+        return self.values[rows].to(torch.float32, copy=True).mul_(self.scale)
+
+
+@dataclass
+class LowRank:
+    """`left @ right`, for a linear layer. `inputs` are some of the layer's, on which rounding errors should cancel."""
+
+    left: Tensor
+    right: Tensor
+    inputs: Tensor | None = None
+
+    def rows(self, rows: slice = slice(None)) -> Tensor:
+        return self.left[rows] @ self.right
+
+
+Change = Dense | LowRank
+
+
+class Target(ABC):
+    """One tensor's worth of trainable values.
+
+    A dense change is multiplied by `unit`, so that one step size suits weights, factors and adapters alike.
+    """
+
+    def __init__(self, name: str, module: nn.Module, shape: tuple[int, ...], unit: float = 1.0) -> None:
+        self.name, self.module, self.shape, self.unit = name, module, shape, unit
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
+
+    @abstractmethod
+    def perturbed(self, change: Callable[[], Dense]) -> contextlib.AbstractContextManager[None]:
+        """Within the context the model computes as if changed. `change` may be called on each use, to save memory."""
+
+    @abstractmethod
+    def add(self, change: Change, stream: Stream) -> Tally: ...
+
+    def finish(self, stream: Stream) -> Tally:
+        """Round in whatever has been gathered beside the codes."""
+        return Tally()
+
+
+class CodesTarget(Target):
+    """A quantized layer whose codes take every update at once."""
+
+    module: QuantLinear
+
+    def __init__(self, name: str, layer: QuantLinear) -> None:
+        super().__init__(name, layer, (layer.out_features, layer.in_features))
+
+    @property
+    def device(self) -> torch.device:
+        return self.module.codes.device
+
+    def perturbed(self, change: Callable[[], Dense]) -> contextlib.AbstractContextManager[None]:
+        return self.module.overridden(lambda x, rows: self._product(x, rows, change()))
+
+    def _product(self, x: Tensor, rows: Tensor | None, change: Dense) -> Tensor:
+        """A perturbation is far finer than the grid, so it is added beside the codes: y = x·Wᵀ + ε·x·uᵀ."""
+        layer, values = self.module, change.values
+        if layer.rounds_activations and values.dtype == torch.int8:
+            scale = torch.full((len(values), 1), change.scale, device=values.device)
+            beside = Codes(GRIDS["int8"], layer.matrix.shape, values, scale)
+            return layer.product(x, rows).add_(matmul.int8_product(x, beside, rows))
+
+        def edit(tile: slice, weight: Tensor) -> None:
+            weight.add_(values[tile], alpha=change.scale)
+
+        x = matmul.round_activations(x) if layer.rounds_activations else x
+        return layer.add_pending(x, matmul.float_product(x, layer.matrix, rows, edit))
+
+    def add(self, change: Change, stream: Stream) -> Tally:
+        self.module.tuned = True
+        return add_to_codes(self.module.matrix, change.rows, stream)
+
+    def finish(self, stream: Stream) -> Tally:
+        return round_pending(self.module, None, stream)
+
+
+class GatheredTarget(Target):
+    """A layer on a coarse grid, whose updates gather in a low-rank factor and are rounded in once.
+
+    A dense change has the shape of the left factor. The right one is then a fixed random matrix.
+    """
+
+    module: QuantLinear
+
+    def __init__(self, name: str, layer: QuantLinear, rank: int, seed: int) -> None:
+        rank = min(rank, *layer.matrix.shape) if layer.pending_right is None else len(layer.pending_right)
+        super().__init__(name, layer, (layer.out_features, rank), math.sqrt(layer.in_features / rank))
+        self._seed = seed
+        self._inputs: Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.module.codes.device
+
+    def _factors(self) -> tuple[Tensor, Tensor]:
+        layer = self.module
+        if layer.pending_left is not None and layer.pending_right is not None:
+            return layer.pending_left, layer.pending_right
+        signs = Stream(self._seed, "factor", self.name, device=self.device).signs((self.shape[1], layer.in_features))
+        return torch.zeros(self.shape, device=self.device), signs.float().div_(math.sqrt(layer.in_features))
+
+    def perturbed(self, change: Callable[[], Dense]) -> contextlib.AbstractContextManager[None]:
+        def product(x: Tensor, rows: Tensor | None) -> Tensor:
+            y, right = self.module.product(x, rows), self._factors()[1]
+            return y.addmm_(x.to(y.dtype) @ right.T.to(y.dtype), change().rows().T.to(y.dtype), alpha=self.unit)
+
+        return self.module.overridden(product)
+
+    def add(self, change: Change, stream: Stream) -> Tally:
+        left, right = self._factors()
+        if isinstance(change, Dense):
+            left = left.add(change.rows(), alpha=self.unit)
+        else:
+            left, right = truncated_sum(left, right, change.left, change.right)
+            self._inputs = change.inputs
+        self.module.pending_left, self.module.pending_right = left.contiguous(), right.contiguous()
+        return Tally()
+
+    def finish(self, stream: Stream) -> Tally:
+        inputs, self._inputs = self._inputs, None
+        return round_pending(self.module, inputs, stream)
+
+
+class FloatTarget(Target):
+    """A float parameter of an adapter or of a new head."""
+
+    def __init__(self, name: str, module: nn.Module, parameter: nn.Parameter, unit: float) -> None:
+        super().__init__(name, module, tuple(parameter.shape), unit)
+        self.parameter = parameter
+
+    @property
+    def device(self) -> torch.device:
+        return self.parameter.device
+
+    @contextlib.contextmanager
+    def perturbed(self, change: Callable[[], Dense]) -> Iterator[None]:
+        original = self.parameter.data  # set aside, because adding and subtracting again would not restore it
+        self.parameter.data = original.float().add(change().rows(), alpha=self.unit).to(original.dtype)
+        try:
+            yield
+        finally:
+            self.parameter.data = original
+
+    def add(self, change: Change, stream: Stream) -> Tally:
+        unit = self.unit if isinstance(change, Dense) else 1.0
+        store(self.parameter, self.parameter.data.float().add(change.rows().view(self.shape), alpha=unit), stream)
+        return Tally()
+
+
+class LoraTarget(Target):
+    """A LoRA layer's two matrices, as the low-rank factor that they are. It takes low-rank changes only."""
+
+    def __init__(self, name: str, layer: Any, adapter: str) -> None:
+        super().__init__(name, layer, (layer.out_features, layer.in_features))
+        self.down, self.up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+        self._scaling = layer.scaling[adapter]
+
+    @property
+    def device(self) -> torch.device:
+        return self.up.device
+
+    def perturbed(self, change: Callable[[], Dense]) -> contextlib.AbstractContextManager[None]:
+        raise NotImplementedError("Perturb the two matrices as float targets.")
+
+    def add(self, change: Change, stream: Stream) -> Tally:
+        assert isinstance(change, LowRank)
+        left, right = self.up.data.float() * self._scaling, self.down.data.float()
+        left, right = truncated_sum(left, right, change.left, change.right)
+        store(self.up, left / self._scaling, stream)
+        store(self.down, right, stream)
+        return Tally()
+
+
+def store(parameter: nn.Parameter, value: Tensor, stream: Stream) -> None:
+    """Half precision is a grid too: rounding to nearest would drop every step below half its spacing."""
+    if parameter.dtype.itemsize == 2:
+        spacing = torch.exp2(torch.frexp(value).exponent - 1.0) * torch.finfo(parameter.dtype).eps
+        steps = value / spacing
+        value = (steps.floor() + (steps - steps.floor() + stream.uniform(value.shape)).floor()) * spacing
+    parameter.data.copy_(value.where(value.isfinite(), parameter.data))

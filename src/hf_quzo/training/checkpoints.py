@@ -1,0 +1,142 @@
+"""Checkpoints that appear whole or not at all, and that are checked before anything is taken from them."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from hf_quzo.errors import QuZOError, check_format_version
+from hf_quzo.estimators.selection import has_adapter
+from hf_quzo.quant import adapters
+from hf_quzo.quant.files import open_weights
+from hf_quzo.quant.format import FORMAT_VERSION as RECORD_VERSION
+from hf_quzo.quant.layers import set_activations
+from hf_quzo.quant.linear import quantized_layers
+from hf_quzo.quant.plugin import describe
+from hf_quzo.quant.structure import without_peft
+
+MANIFEST = "quzo_checkpoint.json"
+STAGING = "_saving"  # the underscore keeps it out of pushes to the Hub
+TRAINED_PARAMETERS = "trained_parameters.safetensors"
+FORMAT_VERSION = 1
+
+
+def seal(folder: Path, model: nn.Module, extras: dict[str, Any]) -> None:
+    """Record every file's size, and make sure that it has reached the disk."""
+    record = describe(without_peft(model))
+    files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in _files(folder)}
+    numerics = {"weights": record.weights, "activations": record.activations}
+    manifest = {"format_version": FORMAT_VERSION, "files": files, **numerics, **extras}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+    for path in _files(folder):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+def publish(staged: Path, final: Path) -> None:
+    if final.exists():
+        final.rename(staged.with_name("replaced"))
+    staged.rename(final)
+
+
+def move_files(source: Path, folder: Path) -> None:
+    """Replace the model in `folder` with the complete one in `source`."""
+    stale = [path for path in folder.glob("model*.safetensors*") if not (source / path.name).exists()]
+    for path in _files(source):
+        (target := folder / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
+    # Left beside the new files, an older model's would be loaded in their place.
+    for path in stale:
+        path.unlink()
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / MANIFEST).is_file():
+        raise QuZOError(f"{folder} has no {MANIFEST}, so it is not a whole hf_quzo checkpoint. Resume from another.")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except ValueError:
+        raise QuZOError(f"{folder / MANIFEST} is truncated or damaged. Resume from an earlier checkpoint.") from None
+    check_format_version(manifest.get("format_version"), FORMAT_VERSION, str(folder / MANIFEST))
+    for name, size in manifest["files"].items():
+        path = folder / name
+        if name.endswith(".json") and path.is_file():
+            _check_json(path)
+        elif name != "README.md" and (not path.is_file() or path.stat().st_size != size):
+            raise QuZOError(f"{path} is missing or truncated. Resume from an earlier checkpoint.")
+    return manifest
+
+
+def _check_json(path: Path) -> None:
+    """People edit these by hand, so their size says nothing."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError:
+        raise QuZOError(f"{path} is truncated or damaged. Resume from an earlier checkpoint.") from None
+    if path.name == "config.json" and "quantization_config" in content:
+        check_format_version(content["quantization_config"].get("format_version"), RECORD_VERSION, str(path))
+    if path.name == adapters.RECORD_NAME:
+        check_format_version(content.get("format_version"), adapters.FORMAT_VERSION, str(path))
+
+
+@torch.no_grad()
+def restore(model: Any, folder: Path) -> dict[str, Any]:
+    """Load a checkpoint's weights in place, one tensor at a time, and return its manifest."""
+    manifest, weights = read_manifest(folder), describe(without_peft(model)).weights
+    if manifest["weights"] != weights:
+        raise QuZOError(f"{folder} holds {manifest['weights']} weights and the model has {weights}. Set `weights`.")
+    if has_adapter(model) != (folder / TRAINED_PARAMETERS).is_file():
+        needs = "no adapter" if has_adapter(model) else "an adapter"
+        raise QuZOError(f"{folder} is from a run with {needs}. Resume with the same `peft_config` as that run.")
+    (_restore_adapter if has_adapter(model) else _restore_codes)(model, folder)
+    set_activations(model, manifest["activations"])
+    return manifest
+
+
+def _restore_adapter(model: Any, folder: Path) -> None:
+    if json.loads((folder / adapters.RECORD_NAME).read_bytes())["codes_sha256"] != adapters.fingerprint(model):
+        raise QuZOError(f"{folder} was trained on another base model. Resume with the model that it began with.")
+    file, parameters = open_weights(folder / TRAINED_PARAMETERS), _trainable(model)
+    if {key: file.get_slice(key).get_shape() for key in file.keys()} != {k: list(p.shape) for k, p in parameters.items()}:  # noqa: SIM118
+        raise QuZOError(f"{folder} holds another kind of adapter. Resume with the same `peft_config` as that run.")
+    for key, parameter in parameters.items():
+        parameter.copy_(file.get_tensor(key))
+
+
+def _restore_codes(model: nn.Module, folder: Path) -> None:
+    files = [open_weights(path) for path in sorted(folder.glob("model*.safetensors"))]
+    saved = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+    layers, state = quantized_layers(model), model.state_dict()
+    shapes = {key: list(tensor.shape) for key, tensor in state.items() if key in saved and ".pending_" not in key}
+    lacking = [name for name in layers if f"{name}.codes" not in saved]
+    if differing := lacking + [key for key, shape in shapes.items() if saved[key].get_slice(key).get_shape() != shape]:
+        raise QuZOError(f"{folder} is from another model: it does not match at {differing[0]}.")
+    for key in shapes:
+        state[key].copy_(saved[key].get_tensor(key))
+    for name, layer in layers.items():
+        layer.tuned = True
+        for part in ("pending_left", "pending_right"):
+            file = saved.get(key := f"{name}.{part}")
+            setattr(layer, part, None if file is None else file.get_tensor(key).to(layer.codes.device, copy=True))
+
+
+def save_trained_parameters(model: Any, folder: Path) -> None:
+    """PEFT's own file will not do for resuming: it holds a prompt encoder's output and not its parameters."""
+    save_file(_trainable(model), folder / TRAINED_PARAMETERS)
+
+
+def _trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter.data for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())

@@ -1,0 +1,61 @@
+"""The conditions under which a training loss is computed."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.auto import modeling_auto
+
+from hf_quzo.quant.structure import body_of, is_peft, without_peft
+from hf_quzo.scoring import token_log_probs
+
+IGNORED = -100
+_TOKEN_INPUTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids"}
+
+
+@contextlib.contextmanager
+def measuring(model: Any) -> Iterator[None]:
+    """No dropout, no parameter that asks for a gradient, and a task head whose output is fp32."""
+    model.eval()
+    model.training = True  # TRL and many subclasses read this flag to tell training from evaluation
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with contextlib.ExitStack() as stack:
+        if (last := _last_head_layer(model)) is not None:
+            stack.enter_context(last.register_forward_hook(lambda _layer, _inputs, output: output.float()))
+        model.requires_grad_(False)
+        try:
+            yield
+        finally:
+            model.requires_grad_(False)  # switching adapters turns some back on
+            for parameter in trainable:
+                parameter.requires_grad_(True)
+
+
+def _last_head_layer(model: nn.Module) -> nn.Module | None:
+    inner = without_peft(model)
+    in_body = set(body_of(model).modules())
+    names = [name for name, part in inner.named_modules() if type(part) is nn.Linear and part not in in_body]
+    return inner.get_submodule(names[-1]) if names else None
+
+
+def sparse_lm_loss(model: Any, inputs: Mapping[str, Any], count: Tensor | int | None) -> Tensor | None:
+    """A stock language model's own loss, without the logits of every position. None for other models or inputs."""
+    inner, labels = without_peft(model), inputs.get("labels")
+    causal = type(inner).__name__ in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    masked = type(inner).__name__ in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values()
+    if not (causal or masked) or not type(inner).__module__.startswith("transformers.") or body_of(model) is inner:
+        return None
+    if labels is None or "input_ids" not in inputs or inputs.keys() - _TOKEN_INPUTS != {"labels"}:
+        return None
+    has_prompt = is_peft(model) and model.active_peft_config.is_prompt_learning
+    if has_prompt or inner.config.is_encoder_decoder or getattr(inner.config, "output_router_logits", False):
+        return None
+    if causal and getattr(inner, "loss_type", None) not in (None, "ForCausalLM"):
+        return None
+    targets = labels[:, 1:] if causal else labels
+    rows, positions = (targets != IGNORED).nonzero().T
+    tokens = {name: inputs[name] for name in inputs.keys() & _TOKEN_INPUTS}
+    total = -token_log_probs(model, tokens, rows, positions, targets[rows, positions]).sum()
+    return total / torch.as_tensor(len(rows) if count is None else count).to(total.device)

@@ -1,0 +1,107 @@
+"""Drop-ins for TRL's trainers. TRL prepares the data and defines the loss; `QuZOTrainer` takes the steps."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.estimators import Loss
+from hf_quzo.estimators.selection import has_adapter
+from hf_quzo.training.config import QuZOConfig
+from hf_quzo.training.preparation import quantized
+from hf_quzo.training.saving import SavingTrainer
+from hf_quzo.training.trainer import QuZOTrainer
+from hf_quzo.training.trl_head import score_labelled_positions
+
+
+@dataclass
+class QuZOSFTConfig(QuZOConfig, SFTConfig):
+    """`SFTConfig` with the fields and the defaults of `QuZOConfig`."""
+
+    pad_to_multiple_of: int | None = None  # TRL pads to 128 tokens
+
+
+@dataclass
+class QuZODPOConfig(QuZOConfig, DPOConfig):
+    """`DPOConfig` with the fields and the defaults of `QuZOConfig`."""
+
+    pad_to_multiple_of: int | None = None  # TRL pads to 128 tokens
+
+
+class _TRLTrainer(QuZOTrainer):
+    """Comes after TRL's class in the method order, so that TRL's `super()` calls arrive here."""
+
+    _metrics: dict[str, dict[str, list[float]]]
+    _total_train_tokens: int
+
+    def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any) -> Loss:
+        """TRL counts tokens and logs metrics at every call of the loss. Only a micro-batch's last call is kept."""
+        loss = super()._loss_on(model, inputs, count)
+        metrics, tokens = copy.deepcopy(self._metrics["train"]), self._total_train_tokens
+
+        def counted_once() -> Tensor:
+            self._metrics["train"], self._total_train_tokens = copy.deepcopy(metrics), tokens
+            return loss()
+
+        return counted_once
+
+    def _checkpoint_extras(self) -> dict[str, Any]:
+        return {"train_tokens": self._total_train_tokens}
+
+    def _resume_extras(self, manifest: dict[str, Any]) -> None:
+        self._total_train_tokens = manifest.get("train_tokens", 0)
+
+
+def _arguments(trl_class: type, config_class: type[QuZOConfig], given: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    """TRL's arguments by name, with our config and a quantized model."""
+    arguments = dict(inspect.signature(trl_class).bind(*given, **named).arguments)
+    arguments["args"] = args = config_class.adopt(arguments.get("args"))
+    loading = dict(args.model_init_kwargs or {})
+    if arguments.get("quantization_config") or loading.get("quantization_config"):
+        raise QuZOError("Remove quantization_config, and set weights='int8' or weights='int4' in the config instead.")
+    if isinstance(arguments["model"], str):
+        loading.setdefault("trust_remote_code", args.trust_remote_code)
+        arguments["model"], args.model_init_kwargs = quantized(arguments["model"], args, **loading), None
+    arguments["model"] = quantized(arguments["model"], args)
+    return arguments
+
+
+class QuZOSFTTrainer(SFTTrainer, _TRLTrainer):
+    """Takes what `SFTTrainer` takes."""
+
+    create_model_card = SavingTrainer.create_model_card
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(**_arguments(SFTTrainer, QuZOSFTConfig, args, kwargs))
+        score_labelled_positions(self.model)
+        if type(self).compute_loss is SFTTrainer.compute_loss:
+            self._choice.check_learning_rate()
+
+
+class QuZODPOTrainer(DPOTrainer, _TRLTrainer):
+    """Takes what `DPOTrainer` takes. The reference is the quantized model as it was before training."""
+
+    create_model_card = SavingTrainer.create_model_card
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        arguments = _arguments(DPOTrainer, QuZODPOConfig, args, kwargs)
+        model, config = arguments["model"], arguments["args"]
+        if config.sync_ref_model:
+            raise QuZOError("sync_ref_model averages float weights, and integer codes cannot be averaged. Remove it.")
+        needs_reference = not (has_adapter(model) or arguments.get("peft_config") or config.precompute_ref_log_probs)
+        if needs_reference and arguments.get("ref_model") is None:  # TRL would load it again, in float
+            arguments["ref_model"] = _frozen_copy(model)
+        super().__init__(**arguments)
+        for scored in filter(None, (self.model, self.ref_model)):
+            score_labelled_positions(scored)
+        if type(self).compute_loss is DPOTrainer.compute_loss:
+            self._choice.check_learning_rate()
+
+
+def _frozen_copy(model: nn.Module) -> nn.Module:
+    """Its own codes, and the very same float parameters, which training never changes."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})

@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from hf_quzo import QuZOError, quantize
+from hf_quzo.quant import cpu_kernel, matmul, quantized_layers
+from hf_quzo.quant.codes import GRIDS, Codes
+from hf_quzo.quant.randomness import Stream
+from tiny import logits_of, tiny_model
+
+
+@pytest.mark.parametrize("variant", cpu_kernel.variants())
+@pytest.mark.parametrize("grid", ["int8", "int4", "int2"])
+@pytest.mark.parametrize("shape", [(1, 1, 32), (5, 33, 96), (7, 70, 576), (16, 37, 256)])
+def test_integer_kernels_are_exact_even_at_full_range(variant, grid, shape):
+    tokens, outputs, inputs = shape
+    weight, x = Stream("w").normal((outputs, inputs)), Stream("x").normal((tokens, inputs))
+    weight[0], x[0] = weight[0].sign(), weight[0].sign()
+    codes, rows = Codes.from_float(weight, GRIDS[grid]), torch.arange(0, tokens, 2)
+    expected = (matmul.round_activations(x).double() @ codes.dequantize().double().T).float()
+    torch.testing.assert_close(cpu_kernel.product(variant, x, codes, None), expected, atol=2e-3, rtol=1e-4)
+    torch.testing.assert_close(cpu_kernel.product(variant, x, codes, rows)[rows], expected[rows], atol=2e-3, rtol=1e-4)
+
+
+@pytest.fixture
+def fresh_choice():
+    matmul.integer_kernel.cache_clear()
+    yield
+    matmul.integer_kernel.cache_clear()
+
+
+def test_a_kernel_with_wrong_sums_is_not_used(monkeypatch, fresh_choice, caplog):
+    monkeypatch.setattr(matmul, "_candidates", lambda _: [lambda x, codes, _: torch.zeros(len(x), codes.shape[0])])
+    assert matmul.integer_kernel(torch.device("cpu"), GRIDS["int8"]) is None
+    assert "wrong sums" in caplog.text
+
+
+def test_without_the_kernel_auto_is_float_and_int8_models_still_run(monkeypatch, fresh_choice):
+    saved = quantize(tiny_model(width=256), activations="int8")
+    with_kernel = logits_of(saved)
+    monkeypatch.setattr(cpu_kernel, "_library", lambda: None)
+    matmul.integer_kernel.cache_clear()
+    assert not any(layer.int8_activations for layer in quantized_layers(quantize(tiny_model(width=256))).values())
+    assert (logits_of(saved) - with_kernel).norm() < 0.05 * with_kernel.norm()
+
+
+def test_int8_activations_stay_close_to_float_ones():
+    exact, rounded = (logits_of(quantize(tiny_model(), activations=kind)) for kind in ("float", "int8"))
+    assert 0 < (rounded - exact).norm() < 0.03 * exact.norm()
+
+
+def test_int8_activations_are_refused_for_float8_weights():
+    with pytest.raises(QuZOError, match="activations='float'"):
+        quantize(tiny_model(), "float8", activations="int8")

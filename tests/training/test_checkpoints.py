@@ -1,0 +1,142 @@
+import json
+import os
+import signal
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+from hf_quzo import QuZOError, load_model
+from runs import logged, rows, same, snapshot, trained, trainer_for
+from tiny import logits_of, tiny_model
+
+SAVING = {"save_strategy": "steps", "save_steps": 5, "max_steps": 8}
+PREFIX = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, prefix_projection=True)
+RUNS = {
+    "probe int8": {},
+    "probe int4": {"weights": "int4"},
+    "qrge2 int4": {"weights": "int4", "estimator": "qrge2"},
+    "accumulating": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 3},
+    "lora": {"with_": {"peft_config": peft.LoraConfig(target_modules="all-linear")}},
+    "prefix": {"with_": {"peft_config": PREFIX}},
+}
+
+
+def resumed(folder, checkpoint, **settings):
+    trainer = trainer_for(folder, **settings)
+    trainer.train(resume_from_checkpoint=checkpoint if checkpoint is True else str(checkpoint))
+    return trainer
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_resumed_run_is_bit_identical(run, tmp_path):
+    unbroken = trained(tmp_path / "a", **SAVING, **RUNS[run])
+    again = resumed(tmp_path / "b", tmp_path / "a/checkpoint-5", **SAVING, **RUNS[run])
+    assert same(unbroken.model, again.model)
+    assert logged(again, "loss") == logged(unbroken, "loss")
+
+
+def test_a_run_with_a_new_head_resumes_bit_identically(tmp_path):
+    def settings():
+        model = tiny_model("roberta", hf.AutoModelForSequenceClassification)
+        return {"model": model, "with_": {"train_dataset": rows("roberta", head=True)}, **SAVING}
+
+    unbroken = trained(tmp_path / "a", **settings())
+    assert same(unbroken.model, resumed(tmp_path / "b", tmp_path / "a/checkpoint-5", **settings()).model)
+
+
+class At(hf.TrainerCallback):
+    def __init__(self, step, act):
+        self.step, self.act = step, act
+
+    def on_pre_optimizer_step(self, args, state, control, **kwargs):
+        if state.global_step + 1 == self.step:
+            self.act(kwargs["model"])
+
+
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_leaves_a_checkpoint_that_resumes(number, raised, tmp_path):
+    handler, stop = signal.getsignal(number), At(3, lambda _: os.kill(os.getpid(), number))
+    with pytest.raises(raised):
+        trained(tmp_path, weights="int4", with_={"callbacks": [stop]})
+    assert signal.getsignal(number) is handler
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-3"]
+    assert same(resumed(tmp_path, True, weights="int4").model, trained(tmp_path / "unbroken", weights="int4").model)
+
+
+def test_a_checkpoint_with_gathered_updates_opens_as_a_model(tmp_path):
+    seen = []
+
+    class Keep(hf.TrainerCallback):
+        def on_save(self, args, state, control, model, **kwargs):
+            seen.append(logits_of(model))
+
+    trained(tmp_path, weights="int4", with_={"callbacks": [Keep()]}, **SAVING | {"save_steps": 3})
+    opened = load_model(tmp_path / "checkpoint-3")
+    assert any("pending" in name for name in opened.state_dict())
+    assert torch.equal(logits_of(opened), seen[0])
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_early_stopping_brings_back_the_best_model(weights, tmp_path):
+    scores = iter([1, 3, 2, 1, 0])
+    extras = {"callbacks": [hf.EarlyStoppingCallback(2)], "compute_metrics": lambda _: {"score": next(scores)}}
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2, "max_steps": 40}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "save_total_limit": 1}
+    trainer = trained(tmp_path, weights=weights, with_=extras, **settings, **best)
+    assert trainer.state.global_step == 8
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-4"]
+    assert not any("pending" in name for name in trainer.model.state_dict())
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(logged(trainer, "eval_loss")[1], abs=0.15 * (weights != "int8"))
+    recorded = json.loads((tmp_path / "checkpoint-4/trainer_state.json").read_text())
+    assert recorded["best_model_checkpoint"] == str(tmp_path / "checkpoint-4")
+
+
+def test_a_full_disk_in_mid_save_spares_the_previous_checkpoint(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    fill = At(8, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1])))
+    try:
+        with pytest.raises(OSError, match="disk full"):
+            trained(tmp_path, with_={"callbacks": [fill]}, save_total_limit=1, **SAVING)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-5"]
+    assert same(resumed(tmp_path, True, **SAVING).model, trained(tmp_path / "unbroken", **SAVING).model)
+
+
+def test_what_a_kill_leaves_behind_is_ignored(tmp_path):
+    unbroken = trained(tmp_path, **SAVING)
+    (tmp_path / "_saving").mkdir()
+    (tmp_path / "checkpoint-8").rename(tmp_path / "_saving/checkpoint-8")
+    os.truncate(tmp_path / "_saving/checkpoint-8/model.safetensors", 100)
+    assert same(resumed(tmp_path, True, **SAVING).model, unbroken.model)
+    assert not (tmp_path / "_saving").exists()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "trainer_state.json", "quzo_checkpoint.json"])
+def test_a_truncated_checkpoint_is_refused_by_name_before_anything_is_loaded(name, tmp_path):
+    trained(tmp_path, **SAVING)
+    os.truncate(tmp_path / "checkpoint-8" / name, 100)
+    trainer = trainer_for(tmp_path, **SAVING)
+    before = snapshot(trainer.model)
+    with pytest.raises(QuZOError, match=f"checkpoint-8/{name} is .*truncated"):
+        trainer.train(resume_from_checkpoint=True)
+    assert same(before, trainer.model)
+
+
+@pytest.mark.parametrize("name", ["quzo_checkpoint.json", "config.json"])
+def test_a_newer_format_is_refused(name, tmp_path):
+    trained(tmp_path, **SAVING)
+    path = tmp_path / "checkpoint-8" / name
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 9'))
+    with pytest.raises(QuZOError, match=f"{name} has format version 9"):
+        resumed(tmp_path, True, **SAVING)
+
+
+def test_another_runs_checkpoint_is_refused(tmp_path):
+    trained(tmp_path, **SAVING)
+    for other, message in [({"weights": "int4"}, "holds int8"), (RUNS["lora"], "no adapter"), ({"arch": "gpt2"}, "another")]:
+        with pytest.raises(QuZOError, match=message):
+            resumed(tmp_path, True, **SAVING, **other)

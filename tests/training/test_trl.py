@@ -1,0 +1,82 @@
+import math
+
+import peft
+import pytest
+import torch
+import trl
+from datasets import Dataset
+
+from hf_quzo import QuZODPOConfig, QuZODPOTrainer, QuZOError, QuZOSFTConfig, QuZOSFTTrainer, load_model
+from runs import gain, logged, same
+from tiny import logits_of, save_tiny
+
+PAIRS = [(f"{number} is", " odd" if number % 2 else " even") for number in range(32)]
+FORMS = {
+    "text": [{"text": prompt + answer} for prompt, answer in PAIRS],
+    "completion": [{"prompt": prompt, "completion": answer} for prompt, answer in PAIRS],
+    "chat": [{"messages": [{"role": "user", "content": p}, {"role": "assistant", "content": a}]} for p, a in PAIRS],
+}
+PREFERENCES = Dataset.from_list([{"prompt": prompt, "chosen": " yes", "rejected": " no"} for prompt, _ in PAIRS])
+QUIET = {"report_to": "none", "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "max_steps": 8}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save_tiny("llama", tmp_path_factory.mktemp("base"))
+
+
+def sft(base, folder, form="completion", peft_config=None, **settings):
+    data = Dataset.from_list(FORMS[form])
+    args = QuZOSFTConfig(str(folder), **QUIET | settings)
+    return QuZOSFTTrainer(base, args, train_dataset=data, eval_dataset=data, peft_config=peft_config)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("form", FORMS)
+def test_sft_learns_from_each_form_of_data(form, packing, base, tmp_path):
+    trainer = sft(base, tmp_path, form, packing=packing, max_length=64)
+    assert gain(trainer) > 0.2
+    assert trainer.estimator.name == "probe"
+    trainer.save_model()
+    assert torch.equal(logits_of(load_model(tmp_path)), logits_of(trainer.model))
+
+
+@pytest.mark.parametrize("estimator", ["probe", "qrge2"])
+def test_token_counts_and_metrics_are_those_of_trl_itself(estimator, base, tmp_path):
+    shared = {"learning_rate": 0, "max_steps": 2, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
+    ours = sft(base, tmp_path, estimator=estimator, perturbation_scale=1e-6 if estimator == "qrge2" else None, **shared)
+    args = trl.SFTConfig(str(tmp_path), bf16=False, use_cpu=True, **QUIET | shared)
+    theirs = trl.SFTTrainer(load_model(base), args, train_dataset=Dataset.from_list(FORMS["completion"]))
+    for trainer in (ours, theirs):
+        trainer.train()
+    for name in ("loss", "num_tokens", "entropy", "mean_token_accuracy"):
+        assert logged(ours, name) == pytest.approx(logged(theirs, name), rel=1e-3)
+
+
+def test_sft_with_lora_resumes_with_its_token_count(base, tmp_path):
+    settings = {"save_strategy": "steps", "save_steps": 5, "peft_config": peft.LoraConfig(target_modules="all-linear")}
+    unbroken, again = sft(base, tmp_path / "a", **settings), sft(base, tmp_path / "b", **settings)
+    unbroken.train()
+    again.train(str(tmp_path / "a/checkpoint-5"))
+    assert same(unbroken.model, again.model)
+    assert logged(again, "num_tokens") == logged(unbroken, "num_tokens")
+
+
+@pytest.mark.parametrize("estimator", ["probe", "qrge2"])
+@pytest.mark.parametrize("reference", ["copy", "precomputed", "adapter off"])
+def test_dpo_starts_level_with_its_quantized_reference_and_learns(reference, estimator, base, tmp_path):
+    settings = {"weights": "int4", "estimator": estimator, "precompute_ref_log_probs": reference == "precomputed"}
+    lora = peft.LoraConfig(target_modules="all-linear") if reference == "adapter off" else None
+    args = QuZODPOConfig(str(tmp_path), **QUIET | settings | {"max_steps": 15})
+    trainer = QuZODPOTrainer(base, args=args, train_dataset=PREFERENCES, eval_dataset=PREFERENCES, peft_config=lora)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=1e-4)
+    trainer.train()
+    assert trainer.evaluate()["eval_rewards/margins"] > 0.02
+
+
+def test_trls_own_config_is_taken_without_its_learning_rate(base, tmp_path):
+    data = Dataset.from_list(FORMS["text"])
+    trainer = QuZOSFTTrainer(base, trl.SFTConfig(str(tmp_path), use_cpu=True, max_length=9, **QUIET), train_dataset=data)
+    assert (trainer.args.learning_rate, trainer.args.max_length) == (None, 9)
+    with pytest.raises(QuZOError, match="Leave learning_rate unset"):
+        sft(base, tmp_path, learning_rate=2e-5)
