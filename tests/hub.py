@@ -33,7 +33,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"url": f"{self.server.url}/{repo}"})
         if "/preupload/" in path:
             files = json.loads(body)["files"]
-            return self.reply({"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]})
+            return self.reply(
+                {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
+            )
         if found := re.fullmatch(r"/api/models/(.+)/commit/.+", path):
             added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             commits = repos[found[1]]
@@ -55,7 +57,9 @@ class Handler(BaseHTTPRequestHandler):
             if found[2].startswith("/tree/"):
                 folder = found[2].split("/", 3)[3:]
                 inside = [name for name in files if not folder or name.startswith(folder[0])]
-                return self.reply([{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in inside])
+                return self.reply(
+                    [{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in inside]
+                )
             return self.reply({"id": found[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]})
         return self.reply({}, 404, X_Error_Code="RepoNotFound")
 
@@ -68,7 +72,12 @@ def running_hub(home):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.repos, server.url = {}, f"http://127.0.0.1:{server.server_port}"
     server.environment = {"HF_ENDPOINT": server.url, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")}
-    server.environment |= {"HF_TOKEN": "hf_test", "HF_HUB_DISABLE_XET": "1", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+    server.environment |= {
+        "HF_TOKEN": "hf_test",
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HUB_OFFLINE": "0",
+        "NO_PROXY": "127.0.0.1",
+    }
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         yield server

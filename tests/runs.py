@@ -1,10 +1,10 @@
 """A task that tiny models can learn in a few steps, and short training runs on it."""
 
 import torch
+from tiny import tiny_model
 
 from hf_quzo import QuZOConfig, QuZOTrainer, quantize
 from hf_quzo.quant import quantized_layers
-from tiny import tiny_model
 
 MASK_ID, LENGTH = 3, 6
 
@@ -19,7 +19,9 @@ def rows(arch="llama", count=64, head=False):
         labels = answer - 10 if head else [answer] if arch == "t5" else [-100] * (len(ids) - 1) + [answer]
         padding = LENGTH - len(ids)
         labels = labels if head or arch == "t5" else labels + [-100] * padding
-        made.append({"input_ids": ids + [1] * padding, "attention_mask": [1] * len(ids) + [0] * padding, "labels": labels})
+        made.append(
+            {"input_ids": ids + [1] * padding, "attention_mask": [1] * len(ids) + [0] * padding, "labels": labels}
+        )
     return made
 
 

@@ -3,7 +3,6 @@ import runpy
 import sys
 
 import pytest
-
 from hub import running_hub
 from processes import ROOT, run_python
 from tiny import save_tiny

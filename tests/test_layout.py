@@ -2,7 +2,6 @@ import ast
 import re
 
 import pytest
-
 from processes import ROOT, run_python
 
 PACKAGE = ROOT / "src/hf_quzo"
@@ -14,7 +13,7 @@ BELOW = {
     "training": {"quant", "scoring", "estimators"},
     "workflow": {"quant", "scoring", "estimators", "tasks", "training"},
     "blackbox": {"quant", "scoring", "estimators", "tasks", "training", "workflow"},
-    "cli": {"training", "workflow", "blackbox"},
+    "cli": {"tasks", "training", "workflow", "blackbox"},
 }
 
 

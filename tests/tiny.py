@@ -30,7 +30,9 @@ def tiny_model(arch="llama", auto_class=None, seed=0, **overrides):
     usual = {"roberta": hf.AutoModelForMaskedLM, "bert": hf.AutoModelForMaskedLM, "t5": hf.AutoModelForSeq2SeqLM}
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        return (auto_class or usual.get(arch, hf.AutoModelForCausalLM)).from_config(tiny_config(arch, **overrides)).eval()
+        return (
+            (auto_class or usual.get(arch, hf.AutoModelForCausalLM)).from_config(tiny_config(arch, **overrides)).eval()
+        )
 
 
 def tiny_tokenizer(arch="llama"):

@@ -1,3 +1,3 @@
 # SST-2: the sentiment of film reviews.
-template: "Review: {sentence}\nSentiment:"
-label_words: [negative, positive]
+template: "{sentence} It was"
+label_words: [terrible, great]

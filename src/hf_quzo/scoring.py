@@ -15,6 +15,7 @@ from hf_quzo.quant.structure import body_of, is_peft, without_peft
 
 LOGITS_AT_ONCE = 2**21
 STATISTICS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
+_TOKEN_ARGUMENTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 Head = Callable[[Tensor], Tensor]
 
 _scored: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("scored", default=None)
@@ -93,7 +94,7 @@ def hidden_and_head(
     finally:
         _scored.reset(announcement)
     output = outputs[0]
-    length = arguments["decoder_input_ids" if two_stacks else "input_ids"].shape[1]
+    length = next(arguments[name] for name in _TOKEN_ARGUMENTS if name in arguments).shape[1]
     hidden = output.last_hidden_state[:, -length:]  # past any virtual tokens
     template = type(output)
 

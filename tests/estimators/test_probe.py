@@ -1,12 +1,12 @@
 import pytest
 import torch
+from tiny import tiny_batch, tiny_model
 
 from hf_quzo import quantize
 from hf_quzo.estimators import Probe, Settings, Step, Unsupported
 from hf_quzo.estimators.probe import solving
 from hf_quzo.estimators.probe.blocks import locate_scored
 from hf_quzo.quant.randomness import Stream
-from tiny import tiny_batch, tiny_model
 
 STEP = Step(0, 0)
 FAMILIES = {

@@ -1,13 +1,13 @@
 import pytest
 import torch
+from runs import same, snapshot
+from tiny import tiny_batch, tiny_model
 from torch import nn
 
 from hf_quzo import quantize
 from hf_quzo.estimators import ESTIMATORS, Settings, Step
 from hf_quzo.estimators.directions import rounding_tables
 from hf_quzo.quant.randomness import Stream
-from runs import same, snapshot
-from tiny import tiny_batch, tiny_model
 
 
 def mean_estimate(name, bits, queries=6000):

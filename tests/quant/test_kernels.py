@@ -1,11 +1,11 @@
 import pytest
 import torch
+from tiny import logits_of, tiny_model
 
 from hf_quzo import QuZOError, quantize
 from hf_quzo.quant import cpu_kernel, matmul, quantized_layers
 from hf_quzo.quant.codes import GRIDS, Codes
 from hf_quzo.quant.randomness import Stream
-from tiny import logits_of, tiny_model
 
 
 @pytest.mark.parametrize("variant", cpu_kernel.variants())

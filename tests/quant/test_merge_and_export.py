@@ -2,10 +2,10 @@ import peft
 import pytest
 import torch
 import transformers
+from tiny import ARCHITECTURES, logits_of, tiny_model
 
 from hf_quzo import QuZOError, export_model, load_model, merge_adapter, quantize
 from hf_quzo.quant import quantized_layers
-from tiny import ARCHITECTURES, logits_of, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 

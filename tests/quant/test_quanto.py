@@ -1,11 +1,11 @@
 import pytest
 import torch
 from optimum import quanto
+from tiny import logits_of, save_tiny, tiny_model
 from transformers import AutoModelForCausalLM, QuantoConfig
 
 from hf_quzo import QuZOError, load_model, quantize
 from hf_quzo.quant import quantized_layers
-from tiny import logits_of, save_tiny, tiny_model
 
 QTYPES = {"int8": quanto.qint8, "int4": quanto.qint4, "int2": quanto.qint2, "float8": quanto.qfloat8}
 

@@ -18,7 +18,9 @@ def some_codes(grid, shape=(8, 64)):
 def inner(codes):
     """The weights that are more than a step from either end of the grid."""
     levels, grid = codes.read(slice(0, codes.shape[0])).view(codes.shape), codes.grid
-    return levels.abs() < 400 if grid.name == "float8" else (levels > grid.low) & (levels < grid.high - (grid.bits == 8))
+    return (
+        levels.abs() < 400 if grid.name == "float8" else (levels > grid.low) & (levels < grid.high - (grid.bits == 8))
+    )
 
 
 @pytest.mark.parametrize("grid", GRIDS)

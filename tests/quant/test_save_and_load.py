@@ -51,7 +51,9 @@ def test_numerics_and_pending_updates_are_saved(tmp_path):
     again = load_model(tmp_path)
     assert_same_state(model, again)
     assert all(layer.rounds_activations for layer in quantized_layers(again).values())
-    assert not any(layer.rounds_activations for layer in quantized_layers(load_model(tmp_path, activations="float")).values())
+    assert not any(
+        layer.rounds_activations for layer in quantized_layers(load_model(tmp_path, activations="float")).values()
+    )
 
 
 def test_codes_load_under_another_head(tmp_path):

@@ -6,10 +6,10 @@ import peft
 import pytest
 import torch
 import transformers as hf
-
-from hf_quzo import QuZOError, load_model
 from runs import logged, rows, same, snapshot, trained, trainer_for
 from tiny import logits_of, tiny_model
+
+from hf_quzo import QuZOError, load_model
 
 SAVING = {"save_strategy": "steps", "save_steps": 5, "max_steps": 8}
 PREFIX = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, prefix_projection=True)
@@ -88,7 +88,9 @@ def test_early_stopping_brings_back_the_best_model(weights, tmp_path):
     assert trainer.state.global_step == 8
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-4"]
     assert not any("pending" in name for name in trainer.model.state_dict())
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(logged(trainer, "eval_loss")[1], abs=0.15 * (weights != "int8"))
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(
+        logged(trainer, "eval_loss")[1], abs=0.15 * (weights != "int8")
+    )
     recorded = json.loads((tmp_path / "checkpoint-4/trainer_state.json").read_text())
     assert recorded["best_model_checkpoint"] == str(tmp_path / "checkpoint-4")
 
@@ -137,6 +139,10 @@ def test_a_newer_format_is_refused(name, tmp_path):
 
 def test_another_runs_checkpoint_is_refused(tmp_path):
     trained(tmp_path, **SAVING)
-    for other, message in [({"weights": "int4"}, "holds int8"), (RUNS["lora"], "no adapter"), ({"arch": "gpt2"}, "another")]:
+    for other, message in [
+        ({"weights": "int4"}, "holds int8"),
+        (RUNS["lora"], "no adapter"),
+        ({"arch": "gpt2"}, "another"),
+    ]:
         with pytest.raises(QuZOError, match=message):
             resumed(tmp_path, True, **SAVING, **other)

@@ -2,9 +2,8 @@ import re
 
 import pytest
 import torch
-from huggingface_hub import ModelCard
-
 from hub import running_hub
+from huggingface_hub import ModelCard
 from processes import run_python
 from runs import trained
 from tiny import save_tiny

@@ -2,10 +2,10 @@ import peft
 import pytest
 import torch
 import transformers as hf
-
-from hf_quzo import QuZOError, load_model, merge_adapter
 from runs import codes, gain, rows, trained, trainer_for
 from tiny import logits_of, save_tiny
+
+from hf_quzo import QuZOError, load_model, merge_adapter
 
 LORA = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
 OTHERS = {

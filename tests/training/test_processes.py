@@ -4,17 +4,23 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import dispatch_model
-
-from hf_quzo import load_model, quantize
 from processes import free_port, run_python
 from runs import codes, gain, logged, same, trained, trainer_for
 from tiny import logits_of, tiny_model
+
+from hf_quzo import load_model, quantize
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def test_two_gloo_ranks_stay_identical_and_learn_as_one_process_does(tmp_path):
-    launch = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc_per_node=2",
+        "--master_addr=127.0.0.1",
+        f"--master_port={free_port()}",
+    ]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     run_python(*launch, Path(__file__).with_name("two_ranks.py"), cwd=tmp_path, GLOO_SOCKET_IFNAME=loopback)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))

@@ -4,11 +4,11 @@ import datasets
 import pytest
 import torch
 import transformers as hf
+from runs import codes, config, gain, logged, rows, same, snapshot, trained, trainer_for
+from tiny import logits_of, save_tiny, tiny_model
 
 from hf_quzo import DivergenceError, QuZOConfig, QuZOError, QuZOTrainer, load_model, quantize
 from hf_quzo.quant import quantized_layers
-from runs import codes, config, gain, logged, rows, same, snapshot, trained, trainer_for
-from tiny import logits_of, save_tiny, tiny_model
 
 ESTIMATORS = ["probe", "qrge2", "qrge1", "mezo"]
 
@@ -23,7 +23,9 @@ def test_probe_learns_on_every_grid_and_ends_as_codes_alone(weights, tmp_path):
     assert torch.equal(logits_of(load_model(tmp_path)), logits_of(trainer.model))
 
 
-@pytest.mark.parametrize(("arch", "chosen"), [("gpt2", "probe"), ("roberta", "probe"), ("bert", "probe"), ("t5", "qrge2")])
+@pytest.mark.parametrize(
+    ("arch", "chosen"), [("gpt2", "probe"), ("roberta", "probe"), ("bert", "probe"), ("t5", "qrge2")]
+)
 def test_auto_learns_on_each_architecture_and_says_what_it_chose(arch, chosen, tmp_path, caplog):
     trainer = trainer_for(tmp_path, arch, max_steps=40)
     assert gain(trainer) > (0.3 if chosen == "probe" else 0.1)
@@ -130,7 +132,9 @@ def test_an_id_plain_arguments_and_model_init_are_taken(tmp_path):
 def test_target_modules_choose_the_layers(tmp_path):
     model = trained(tmp_path, target_modules=["layers.0.mlp.up_proj", "layers.0.mlp.gate_proj"]).model
     fresh = quantized_layers(quantize(tiny_model()))
-    changed = [name for name, layer in quantized_layers(model).items() if not torch.equal(layer.codes, fresh[name].codes)]
+    changed = [
+        name for name, layer in quantized_layers(model).items() if not torch.equal(layer.codes, fresh[name].codes)
+    ]
     assert changed == ["model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj"]
     with pytest.raises(QuZOError, match=r"matches no quantized layer.*down_proj"):
         trainer_for(tmp_path, target_modules=["dense"])

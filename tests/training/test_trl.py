@@ -5,10 +5,10 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-
-from hf_quzo import QuZODPOConfig, QuZODPOTrainer, QuZOError, QuZOSFTConfig, QuZOSFTTrainer, load_model
 from runs import gain, logged, same
 from tiny import logits_of, save_tiny
+
+from hf_quzo import QuZODPOConfig, QuZODPOTrainer, QuZOError, QuZOSFTConfig, QuZOSFTTrainer, load_model
 
 PAIRS = [(f"{number} is", " odd" if number % 2 else " even") for number in range(32)]
 FORMS = {
@@ -76,7 +76,9 @@ def test_dpo_starts_level_with_its_quantized_reference_and_learns(reference, est
 
 def test_trls_own_config_is_taken_without_its_learning_rate(base, tmp_path):
     data = Dataset.from_list(FORMS["text"])
-    trainer = QuZOSFTTrainer(base, trl.SFTConfig(str(tmp_path), use_cpu=True, max_length=9, **QUIET), train_dataset=data)
+    trainer = QuZOSFTTrainer(
+        base, trl.SFTConfig(str(tmp_path), use_cpu=True, max_length=9, **QUIET), train_dataset=data
+    )
     assert (trainer.args.learning_rate, trainer.args.max_length) == (None, 9)
     with pytest.raises(QuZOError, match="Leave learning_rate unset"):
         sft(base, tmp_path, learning_rate=2e-5)

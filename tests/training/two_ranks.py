@@ -5,12 +5,12 @@ import os
 import peft
 import torch
 import transformers as hf
+from runs import logged, rows, snapshot, trained, trainer_for
+from tiny import tiny_model
 
 from hf_quzo import QuZOError, quantize
 from hf_quzo.quant import quantized_layers
 from hf_quzo.training import replicas
-from runs import logged, rows, snapshot, trained, trainer_for
-from tiny import tiny_model
 
 RANK, HALF = int(os.environ["RANK"]), {"per_device_train_batch_size": 8}
 SAVING = {"save_strategy": "steps", "save_steps": 3, "weights": "int4", **HALF}

@@ -15,6 +15,14 @@ COMMANDS = {
     "predict": ("hf_quzo.cli.predict", "add a tuned model's predictions to a file"),
     "eval": ("hf_quzo.cli.evaluate", "score any model on any task"),
     "export": ("hf_quzo.cli.export", "write an ordinary transformers model that needs no hf_quzo"),
+    "estimate": ("hf_quzo.cli.estimate", "foresee the memory and the time of a run"),
+    "cbp": ("", "customise a provider's model through its API"),
+}
+CBP_COMMANDS = {
+    "pretrain": ("hf_quzo.cli.cbp.pretrain", "provider: train a prompt generator on a domain's tasks"),
+    "serve": ("hf_quzo.cli.cbp.serve", "provider: score users' inputs under their vectors, over HTTP"),
+    "tune": ("hf_quzo.cli.cbp.tune", "user: search for a vector that suits your task"),
+    "predict": ("hf_quzo.cli.cbp.predict", "user: add the provider's predictions under your vector to a file"),
 }
 
 _MISTAKE, _INTERRUPTED = 2, 130
@@ -35,19 +43,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run(argv: list[str]) -> None:
-    parser = Parser(prog="quzo", description="Fine-tune quantized language models with forward passes only.")
+def _run(argv: list[str], prog: str = "quzo", table: dict[str, tuple[str, str]] = COMMANDS) -> None:
+    parser = Parser(prog=prog, description="Fine-tune quantized language models with forward passes only.")
     parser.add_argument("--version", action="version", version=f"hf_quzo {version('hf_quzo')}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
-    for name, (_, summary) in COMMANDS.items():
+    for name, (_, summary) in table.items():
         commands.add_parser(name, help=summary)
     name = parser.parse_args(argv[:1]).command
     if name is None:
         parser.print_help()
         return
-    module, summary = COMMANDS[name]
+    if name == "cbp":
+        _run(argv[1:], "quzo cbp", CBP_COMMANDS)
+        return
+    module, summary = table[name]
     command = import_module(module)
-    parser = Parser(prog=f"quzo {name}", description=f"{summary[0].upper()}{summary[1:]}.")
+    parser = Parser(prog=f"{prog} {name}", description=f"{summary[0].upper()}{summary[1:]}.")
     command.add_arguments(parser)
     command.run(parse_options(parser, argv[1:]))
 

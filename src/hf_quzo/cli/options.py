@@ -18,7 +18,7 @@ def add_data(parser: Parser, *, required: bool = True) -> None:
     parser.add_argument("--config", metavar="YAML", help="read any of these options from a file")
 
 
-def add_task(parser: Parser) -> None:
+def add_task(parser: Parser, *, limits: bool = True) -> None:
     add = parser.add_argument_group("the task (inferred unless given)").add_argument
     add("--task", metavar="KIND", help="classification, multiple_choice or generation")
     add("--template", type=_template, metavar="TEXT", help=r"the prompt, such as 'Q: {text}\nType:'")
@@ -27,7 +27,8 @@ def add_task(parser: Parser) -> None:
     add("--label_words", type=_words, metavar="A,B", help="a word for each label in sorted order, or 0=bad,1=good")
     add("--choice_columns", type=_names, metavar="A,B", help="the column or columns with the options")
     add("--answer_format", metavar="HOW", help="how answers name options: key, letter, index, number or text")
-    add_limits(add)
+    if limits:
+        add_limits(add)
 
 
 def add_limits(add: Any) -> None:

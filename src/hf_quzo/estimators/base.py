@@ -12,12 +12,15 @@ from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import selection
-from hf_quzo.estimators.targets import Change, Dense, Target
+from hf_quzo.estimators.subspace import aim_at_strong_inputs
+from hf_quzo.estimators.targets import Change, Dense, GatheredTarget, Target
 from hf_quzo.quant.randomness import Stream
 
 # Runs the model on one micro-batch. Its values over a step's micro-batches and processes add up to the step's loss.
 Loss = Callable[[], Tensor]
 Measurement = dict[str, Tensor]
+
+DENSE_RANK = 8
 
 
 class Unsupported(QuZOError):
@@ -61,7 +64,7 @@ class Estimator(ABC):
     """
 
     learning_rate: float
-    settling = 0.0  # the last share of a run, over which gathered updates are rounded in from the bottom layer up
+    settling = 0.25  # the last share of a run, over which gathered updates are rounded in from the bottom layer up
 
     @property
     def name(self) -> str:
@@ -70,6 +73,7 @@ class Estimator(ABC):
     def attach(self, model: nn.Module, settings: Settings) -> None:
         """Called before training. Raises `Unsupported` if the model does not suit."""
         self.settings, self.weight_size = settings, selection.weight_size(model)
+        self._model = model
         self.state: dict[str, Any] = {}
         self.targets = self.find_targets(model)
 
@@ -78,10 +82,11 @@ class Estimator(ABC):
         if selection.has_adapter(model):
             return floats
         layers = selection.chosen_layers(model, settings.target_modules)
-        return selection.layer_targets(model, layers, settings.pending_rank, settings.seed) + floats
+        return selection.layer_targets(model, layers, settings.pending_rank, settings.seed, DENSE_RANK) + floats
 
     def check(self, loss: Loss, step: Step) -> bool:
-        """Raises `Unsupported` if the loss does not suit. Returns False to be asked again with another batch."""
+        """Called before the first step. Raises `Unsupported` for a loss that does not suit. False asks to try again."""
+        aim_at_strong_inputs(self._model, [target for target in self.targets if isinstance(target, GatheredTarget)])
         return True
 
     def check_learning_rate(self, learning_rate: float) -> None:  # noqa: B027

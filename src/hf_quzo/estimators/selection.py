@@ -15,7 +15,6 @@ from hf_quzo.quant.structure import body_of, is_peft, without_peft
 
 Patterns = str | Sequence[str] | None
 
-LARGEST_RANK = 32
 PENDING_SHARE = 0.05
 PENDING_ALLOWANCE = 2**25  # bytes that even a small model may use
 FEW_VALUES_BOOST = 10.0  # a prompt or a vector has so few values that each can take much longer steps
@@ -46,11 +45,13 @@ def chosen_layers(model: nn.Module, patterns: Patterns) -> dict[str, QuantLinear
     return chosen
 
 
-def layer_targets(model: nn.Module, layers: dict[str, QuantLinear], rank: int | None, seed: int) -> list[Target]:
+def layer_targets(
+    model: nn.Module, layers: dict[str, QuantLinear], rank: int | None, seed: int, usual_rank: int
+) -> list[Target]:
     """Unless `rank` is given, updates gather beside coarse grids only, within a small share of the model's bytes."""
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     bytes_a_rank = 4 * sum(layer.in_features + layer.out_features for layer in layers.values())
-    fitting = max(1, min(LARGEST_RANK, int(max(PENDING_SHARE * size, PENDING_ALLOWANCE) / max(bytes_a_rank, 1))))
+    fitting = max(1, min(usual_rank, int(max(PENDING_SHARE * size, PENDING_ALLOWANCE) / max(bytes_a_rank, 1))))
     ranks = {name: fitting * layer.grid.coarse if rank is None else rank for name, layer in layers.items()}
     return [
         GatheredTarget(name, layer, ranks[name], seed) if ranks[name] else CodesTarget(name, layer)
@@ -73,7 +74,9 @@ def float_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 def float_targets(model: nn.Module, parameters: dict[str, nn.Parameter]) -> list[Target]:
     size = weight_size(model)
     owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in parameters}
-    return [FloatTarget(name, owners[name], value, _unit(model, name, value, size)) for name, value in parameters.items()]
+    return [
+        FloatTarget(name, owners[name], value, _unit(model, name, value, size)) for name, value in parameters.items()
+    ]
 
 
 def _unit(model: nn.Module, name: str, parameter: nn.Parameter, weights: float) -> float:
@@ -81,7 +84,9 @@ def _unit(model: nn.Module, name: str, parameter: nn.Parameter, weights: float) 
     if found := re.fullmatch(r"(.*)\.lora_([AB])\.([^.]+)\.weight", name):
         layer: Any = model.get_submodule(found[1])
         initial = 1 / math.sqrt(3 * layer.in_features)  # the RMS that PEFT gives A
-        return initial / weights if found[2] == "A" else 1 / (layer.scaling[found[3]] * initial * layer.r[found[3]] ** 0.5)
+        return (
+            initial / weights if found[2] == "A" else 1 / (layer.scaling[found[3]] * initial * layer.r[found[3]] ** 0.5)
+        )
     if "prompt_encoder" in name or ".ia3_" in name:
         typical = _rms(without_peft(model).get_input_embeddings().weight) if "prompt_encoder" in name else 1.0
         return FEW_VALUES_BOOST * typical / weights

@@ -109,7 +109,7 @@ class CodesTarget(Target):
 class GatheredTarget(Target):
     """A layer on a coarse grid, whose updates gather in a low-rank factor and are rounded in once.
 
-    A dense change has the shape of the left factor. The right one is then a fixed random matrix.
+    A dense change has the shape of the left factor. The right one then stays fixed, with rows of length 1.
     """
 
     module: QuantLinear
@@ -118,18 +118,27 @@ class GatheredTarget(Target):
         rank = min(rank, *layer.matrix.shape) if layer.pending_right is None else len(layer.pending_right)
         super().__init__(name, layer, (layer.out_features, rank), math.sqrt(layer.in_features / rank))
         self._seed = seed
+        self._directions: Tensor | None = None
         self._inputs: Tensor | None = None
 
     @property
     def device(self) -> torch.device:
         return self.module.codes.device
 
+    def aim(self, directions: Tensor) -> None:
+        """Use these for the right factor. They hold most of the inputs, so no `unit` has to make up for the rest."""
+        self._directions, self.unit = directions, 1.0
+
     def _factors(self) -> tuple[Tensor, Tensor]:
         layer = self.module
         if layer.pending_left is not None and layer.pending_right is not None:
             return layer.pending_left, layer.pending_right
-        signs = Stream(self._seed, "factor", self.name, device=self.device).signs((self.shape[1], layer.in_features))
-        return torch.zeros(self.shape, device=self.device), signs.float().div_(math.sqrt(layer.in_features))
+        if self._directions is None:
+            signs = Stream(self._seed, "factor", self.name, device=self.device).signs(
+                (self.shape[1], layer.in_features)
+            )
+            self._directions = signs.float().div_(math.sqrt(layer.in_features))
+        return torch.zeros(self.shape, device=self.device), self._directions
 
     def perturbed(self, change: Callable[[], Dense]) -> contextlib.AbstractContextManager[None]:
         def product(x: Tensor, rows: Tensor | None) -> Tensor:
@@ -144,13 +153,13 @@ class GatheredTarget(Target):
             left = left.add(change.rows(), alpha=self.unit)
         else:
             left, right = truncated_sum(left, right, change.left, change.right)
-            self._inputs = change.inputs
+            self._inputs, self._directions = change.inputs, None
         self.module.pending_left, self.module.pending_right = left.contiguous(), right.contiguous()
         return Tally()
 
     def finish(self, stream: Stream) -> Tally:
         inputs, self._inputs = self._inputs, None
-        return round_pending(self.module, inputs, stream)
+        return round_pending(self.module, self.module.pending_right if inputs is None else inputs, stream)
 
 
 class FloatTarget(Target):

@@ -27,7 +27,7 @@ def fingerprint(model: nn.Module) -> str:
     """A digest of the body's codes, the same with or without adapters."""
     digest = hashlib.sha256()
     for layer in quantized_layers(body_of(model)).values():
-        digest.update(layer.codes.cpu().contiguous().numpy())
+        digest.update(layer.codes.cpu().contiguous().numpy().data)
     return digest.hexdigest()
 
 

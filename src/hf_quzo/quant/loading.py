@@ -50,12 +50,17 @@ def load_model(
         _check_saved(name, saved, weights)
     elif weights != "none":
         options["quantization_config"] = QuantizationRecord(weights or "int8", activations, modules)
-    on_cpu = options.get("device_map") in (None, "cpu") and not torch.cuda.is_available()
-    if dtype is None and saved is None and on_cpu:
-        dtype = torch.float32 if getattr(config.get_text_config(), "hidden_size", 0) <= LARGEST_FP32_WIDTH else None
+    if dtype is None and saved is None and options.get("device_map") in (None, "cpu"):
+        dtype = default_dtype(config)
     with reading_without_mmap():
-        model = (auto_class or _model_class(config)).from_pretrained(name, dtype=dtype or "auto", **options)
+        model = (auto_class or model_class(config)).from_pretrained(name, dtype=dtype or "auto", **options)
     return quantize(model, activations=activations) if saved is not None and activations is not None else model
+
+
+def default_dtype(config: Any) -> torch.dtype | None:
+    """For a float checkpoint. None keeps its own."""
+    is_small = getattr(config.get_text_config(), "hidden_size", 0) <= LARGEST_FP32_WIDTH
+    return torch.float32 if is_small and not torch.cuda.is_available() else None
 
 
 def _read_config(name: str, **options: Any) -> Any:
@@ -79,7 +84,7 @@ def _check_saved(name: str, saved: dict[str, Any], weights: str | None) -> None:
         raise QuZOError(f"{name} holds {record.weights} weights, not {weights}. Leave `weights` unset to keep them.")
 
 
-def _model_class(config: Any) -> Any:
+def model_class(config: Any) -> Any:
     """The class that was saved, or failing that the language model for this architecture."""
     saved = getattr(transformers, (config.architectures or [""])[0] or "_", None)
     headless = type(config).__name__.removesuffix("Config") + "Model"

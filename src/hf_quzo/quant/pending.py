@@ -10,7 +10,7 @@ from hf_quzo.quant.update import Tally, add_to_codes
 
 COLUMNS_AT_ONCE = 16
 WEIGHTS_AT_ONCE = 2**21
-DAMPING = 0.3
+DAMPING = 0.1
 
 
 def truncated_sum(left: Tensor, right: Tensor, new_left: Tensor, new_right: Tensor) -> tuple[Tensor, Tensor]:

@@ -124,7 +124,9 @@ def _check_all_loaded(model: nn.Module) -> None:
 
 def _unsaved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     modules = body_of(model).named_modules()
-    return {f"{name}.{leaf}": (part, leaf) for name, part in modules for leaf in sorted(part._non_persistent_buffers_set)}
+    return {
+        f"{name}.{leaf}": (part, leaf) for name, part in modules for leaf in sorted(part._non_persistent_buffers_set)
+    }
 
 
 def describe(model: Any) -> QuantizationRecord:

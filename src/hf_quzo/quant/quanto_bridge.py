@@ -78,7 +78,7 @@ def codes_of(module: Any, name: str) -> Codes:
         raise QuZOError(f"{name} has {module.weight_qtype} weights. Quantize to one of: {', '.join(GRIDS)}.")
     if not module.frozen:
         return Codes.from_float(module.weight.detach(), grid)
-    weight = module.weight
+    weight: Any = module.weight
     if type(weight) not in (WeightQBitsTensor, WeightQBytesTensor):
         weight = weight.weight_qbits_tensor() if grid.affine else weight.weight_qbytes_tensor()
     codes = Codes.empty(grid, (module.out_features, module.in_features), weight.dtype, weight.device)

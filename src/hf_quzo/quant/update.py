@@ -28,7 +28,9 @@ def add_to_codes(codes: Codes, change: Callable[[slice], Tensor], stream: Stream
     for rows in codes.tiles():
         if fused:
             data = codes.data[rows]
-            tally += Tally(*cpu_kernel.add_rounded(data, change(rows), codes.scale[rows], *stream.uniform_parts(data.shape)))
+            tally += Tally(
+                *cpu_kernel.add_rounded(data, change(rows), codes.scale[rows], *stream.uniform_parts(data.shape))
+            )
             continue
         steps = change(rows).view(-1, codes.group_size).div_(codes.scale[codes.groups(rows)])
         old = codes.read(rows)

@@ -123,7 +123,10 @@ def find_input_columns(columns: list[Column], rows: list[dict[str, Any]]) -> lis
     """The columns for the prompt: any context first, and a question last."""
     flat = [inner for column in columns for inner in _flattened(column, rows) if inner.cells]
     usable = [column for column in flat if not column.is_named(_GIVEAWAY_NAMES | _BOOKKEEPING_NAMES | LABEL_NAMES)]
-    chosen = [column for column in usable if column.is_prose or (column.is_named(_INPUT_NAMES) and column.is_verbal)]
+    named = [
+        column for column in usable if column.is_named(_INPUT_NAMES) and (column.is_verbal or len(column.words) == 1)
+    ]
+    chosen = [column for column in usable if column.is_prose or column in named]
     if not chosen and usable:
         chosen = [max(usable, key=lambda column: (column.is_verbal, column.length, column.distinct))]
     return sorted(chosen, key=lambda column: (not column.is_named(CONTEXT_NAMES), column.words == ("question",)))

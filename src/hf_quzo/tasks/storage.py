@@ -31,7 +31,8 @@ def load_task(path: str | Path) -> Task:
         if (version := fields.pop("version")) != _VERSION:
             raise QuZOError(f"{path} has version {version}, but this hf_quzo reads version {_VERSION}. Upgrade it.")
         kind = KINDS[fields.pop("kind")]
-        return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+        fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+        return kind(**fields)
     except QuZOError:
         raise
     except FileNotFoundError:

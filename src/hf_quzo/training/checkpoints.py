@@ -102,7 +102,9 @@ def _restore_adapter(model: Any, folder: Path) -> None:
     if json.loads((folder / adapters.RECORD_NAME).read_bytes())["codes_sha256"] != adapters.fingerprint(model):
         raise QuZOError(f"{folder} was trained on another base model. Resume with the model that it began with.")
     file, parameters = open_weights(folder / TRAINED_PARAMETERS), _trainable(model)
-    if {key: file.get_slice(key).get_shape() for key in file.keys()} != {k: list(p.shape) for k, p in parameters.items()}:  # noqa: SIM118
+    if {key: file.get_slice(key).get_shape() for key in file.keys()} != {
+        k: list(p.shape) for k, p in parameters.items()
+    }:
         raise QuZOError(f"{folder} holds another kind of adapter. Resume with the same `peft_config` as that run.")
     for key, parameter in parameters.items():
         parameter.copy_(file.get_tensor(key))
@@ -110,7 +112,7 @@ def _restore_adapter(model: Any, folder: Path) -> None:
 
 def _restore_codes(model: nn.Module, folder: Path) -> None:
     files = [open_weights(path) for path in sorted(folder.glob("model*.safetensors"))]
-    saved = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+    saved = {key: file for file in files for key in file.keys()}
     layers, state = quantized_layers(model), model.state_dict()
     shapes = {key: list(tensor.shape) for key, tensor in state.items() if key in saved and ".pending_" not in key}
     lacking = [name for name in layers if f"{name}.codes" not in saved]

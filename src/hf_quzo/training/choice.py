@@ -42,14 +42,14 @@ class Choice:
         verdicts = replicas.from_each((objection, conclusive, self.estimator.state))
         if objections := [objection for objection, _, _ in verdicts if objection]:
             self._fall_back(objections[0])
-        elif states := [state for _, conclusive, state in verdicts if conclusive]:
-            self.estimator.state = states[0]
-        else:
-            return
+            return self.try_on(loss, step)
+        if not (states := [state for _, conclusive, state in verdicts if conclusive]):
+            return None
+        self.estimator.state = states[0]
         self.is_final = True
         if self.args.estimator == "auto" and self.args.should_log:  # a warning is the level that shows by default
             logger.warning("estimator='auto' uses %s: %s.", self.estimator.name, self._why)
-        self.check_learning_rate()
+        return self.check_learning_rate()
 
     def _fall_back(self, reason: str) -> None:
         if self.args.estimator != "auto":

@@ -57,7 +57,7 @@ class QuZOConfig(TrainingArguments):
         self.activation_checkpointing = self.gradient_checkpointing = self.bf16 = self.fp16 = False
         if self.neftune_noise_alpha is not None:
             raise QuZOError("NEFTune's noise would drown the perturbations. Remove neftune_noise_alpha.")
-        self.dataloader_pin_memory = self.dataloader_pin_memory and torch.cuda.is_available()
+        self.dataloader_pin_memory &= torch.cuda.is_available()
         super().__post_init__()
         self.mixed_precision = "no"
 
@@ -94,7 +94,7 @@ class QuZOConfig(TrainingArguments):
         for name in ("learning_rate", "lr_scheduler_type"):
             if given[name] == usual[name]:
                 del given[name]
-        return cls(**given | {"gradient_checkpointing": None, "gradient_checkpointing_kwargs": None})
+        return cls(**{name: value for name, value in given.items() if not name.startswith("gradient_checkpointing")})
 
     @property
     def estimator_settings(self) -> Settings:
@@ -108,11 +108,11 @@ class QuZOConfig(TrainingArguments):
         return vars(self) | {"estimator": getattr(self.estimator, "name", self.estimator), "hub_token": None}
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
+        twin: Any = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = object.__new__(type(self))
+        twin: Any = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo | {id(self.estimator): self.estimator}))
         return twin

@@ -67,7 +67,9 @@ def _scores(trainer: Any) -> dict[str, Any]:
     evaluations = [entry for entry in history if any(name.startswith("eval_") for name in entry)]
     if trainer.args.load_best_model_at_end:
         evaluations = [entry for entry in evaluations if entry["step"] == trainer.state.best_global_step] or evaluations
-    latest = {k: v for e in evaluations[-1:] for k, v in e.items() if k.startswith("eval_") and not k.endswith(_TIMINGS)}
+    latest = {
+        k: v for e in evaluations[-1:] for k, v in e.items() if k.startswith("eval_") and not k.endswith(_TIMINGS)
+    }
     losses = [entry.get("loss", entry.get("train_loss")) for entry in history if entry.keys() & {"loss", "train_loss"}]
     return (trainer.model_card_scores or latest) | ({"training loss": losses[-1]} if losses else {})
 

@@ -17,7 +17,6 @@ from hf_quzo.quant.structure import without_peft
 from hf_quzo.training.config import QuZOConfig
 
 
-
 def quantized(model: Any, args: QuZOConfig, **loading: Any) -> Any:
     if isinstance(model, str | Path):
         set_seed(args.seed)  # for a new head

@@ -58,5 +58,5 @@ def check_alike(model: nn.Module, when: str) -> None:
 def _digest(tensors: Iterable[Tensor]) -> str:
     digest = hashlib.blake2b()
     for tensor in tensors:
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -35,6 +35,9 @@ class QuZOTrainer(SavingTrainer):
         model_card_scores: Scores for the model card, in place of the latest evaluation's.
     """
 
+    optimizer: Any
+    lr_scheduler: Any
+
     def __init__(
         self,
         model: Any = None,
@@ -118,7 +121,9 @@ class QuZOTrainer(SavingTrainer):
             warmup = self.args.get_warmup_steps(num_training_steps)
             shape = {"num_decay_steps": max(0, num_training_steps - warmup) // 2, "decay_type": "linear"}
             shape |= self.args.lr_scheduler_kwargs or {}
-            self.lr_scheduler = get_scheduler(HOLD_THEN_DECAY, optimizer or self.optimizer, warmup, num_training_steps, shape)
+            self.lr_scheduler = get_scheduler(
+                HOLD_THEN_DECAY, optimizer or self.optimizer, warmup, num_training_steps, shape
+            )
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
 
@@ -190,7 +195,9 @@ class QuZOTrainer(SavingTrainer):
             logs.update(self._optimizer.take_report())
         super().log(logs, *args, **kwargs)
 
-    def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kw: Any) -> None:
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kw: Any
+    ) -> None:
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kw)
         if self._signals.agreed:
             if self._saved_step != self.state.global_step:  # save_strategy="best" overrules a request to save

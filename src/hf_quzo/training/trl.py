@@ -56,7 +56,9 @@ class _TRLTrainer(QuZOTrainer):
         self._total_train_tokens = manifest.get("train_tokens", 0)
 
 
-def _arguments(trl_class: type, config_class: type[QuZOConfig], given: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+def _arguments(
+    trl_class: type, config_class: type[QuZOConfig], given: tuple[Any, ...], named: dict[str, Any]
+) -> dict[str, Any]:
     """TRL's arguments by name, with our config and a quantized model."""
     arguments = dict(inspect.signature(trl_class).bind(*given, **named).arguments)
     arguments["args"] = args = config_class.adopt(arguments.get("args"))

@@ -12,6 +12,7 @@ from hf_quzo.quant.structure import is_peft, without_peft
 from hf_quzo.scoring import STATISTICS, chunked_log_probs, hidden_and_head
 from hf_quzo.training.losses import IGNORED
 
+_TOKEN_INPUTS = {"input_ids", "attention_mask", "position_ids"}
 _HARMLESS = {"use_cache", "return_dict", "num_items_in_batch"}
 
 
@@ -25,7 +26,7 @@ def score_labelled_positions(model: Any) -> None:
     @functools.wraps(type(inner).forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = {name: value for name, value in kwargs.items() if value is not None and name not in _HARMLESS}
-        tokens = {name: given.pop(name) for name in ("input_ids", "attention_mask", "position_ids") if name in given}
+        tokens = {name: given.pop(name) for name in _TOKEN_INPUTS & given.keys()}
         if args or given.keys() != {"labels", "fused_lm_head"} or not given["fused_lm_head"]:
             return fused(*args, **kwargs)
         return _scores(self, tokens, given["labels"][:, 1:], kwargs.get("num_items_in_batch"))

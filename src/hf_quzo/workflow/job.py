@@ -53,13 +53,13 @@ class Job:
             raise QuZOError(f"peft must be 'lora', not {peft!r}. Other adapters need QuZOTrainer's peft_config.")
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise QuZOError("`quzo train` runs in one process. For several, launch a script that uses QuZOTrainer.")
-        _make_config(settings)  # a mistake in them should show before the model is fetched
+        make_config(settings)  # a mistake in them should show before the model is fetched
         tokenizer = open_tokenizer(model)
         scorer = scorer_for(data.task, tokenizer, open_config(model))
         return cls(model, data, settings, peft, tokenizer, scorer, *encode_data(data, scorer))
 
     def config(self, output_dir: str | Path | None = None, **overrides: Any) -> QuZOConfig:
-        return _make_config({**self.settings, "output_dir": output_dir and str(output_dir), **overrides})
+        return make_config({**self.settings, "output_dir": output_dir and str(output_dir), **overrides})
 
     @property
     def eval_batch_size(self) -> int:
@@ -109,6 +109,8 @@ class Job:
 class TaskTrainer(QuZOTrainer):
     """Trains on a task's loss, and evaluates by its metrics."""
 
+    control: Any
+
     def __init__(self, job: Job, model: Any, config: QuZOConfig, callbacks: list[TrainerCallback]) -> None:
         self.job = job
         super().__init__(
@@ -151,7 +153,7 @@ class _Stopwatch(TrainerCallback):
             control.should_training_stop = True
 
 
-def _make_config(settings: dict[str, Any]) -> QuZOConfig:
+def make_config(settings: dict[str, Any]) -> QuZOConfig:
     names = [field.name for field in fields(QuZOConfig) if field.init]
     for name in settings.keys() - names:
         nearest = difflib.get_close_matches(name, names, 1)

@@ -3,9 +3,34 @@
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+
+from hf_quzo.quant.codes import grid_named
+from hf_quzo.quant.loading import default_dtype, model_class
+from hf_quzo.quant.structure import block_layers
+
+WORKING_MEMORY = 200 * 2**20  # plotting, metrics, loading and what the allocator holds back
+
+
+def foreseen_peak(config: Any, weights: str | None, tokens: int) -> int:
+    """For a batch of this many tokens, padding included. On a CPU it counts the libraries too."""
+    saved = getattr(config, "quantization_config", None) or {}
+    grid = grid_named(weights or saved.get("weights", "int8"))
+    size = ((None if saved else default_dtype(config)) or config.dtype or torch.float32).itemsize
+    with torch.device("meta"):
+        named = model_class(config)
+        model = named.from_config(config) if hasattr(named, "from_config") else named(config)
+    shapes = [tuple(layer.weight.shape) for layer in block_layers(model).values()]  # type: ignore[arg-type]
+    quantized = sum(rows * columns for rows, columns in shapes)
+    floats = sum(parameter.numel() for parameter in model.parameters()) - quantized
+    codes = quantized * (grid.bits / 8 + 2 * size / 128 * grid.affine)
+    widest, width = max(map(max, shapes)), model.get_input_embeddings().weight.shape[1]
+    activations = 4 * tokens * (4 * widest + 6 * width)
+    libraries = 0 if torch.cuda.is_available() else psutil.Process().memory_info().rss + WORKING_MEMORY
+    return int(codes + floats * size + activations + libraries)
 
 
 def peak_memory_bytes() -> int:

@@ -29,25 +29,42 @@ def predict(
 ) -> list[dict[str, Any]]:
     """Return the rows with `prediction` and, unless it is generated text, `confidence`; write them to `output`."""
     model, console = str(model), Console(quiet)
-    if output is not None:
-        format_of(Path(output))
-        check_not_input(Path(output), data)
+    check_output(output, data)
     task = load_task(task_file) if task_file else saved_task(model)
     if task is None:
         raise QuZOError(f"{model} was not saved with a task. Give a folder from `quzo train`, or add --task_file.")
     task = adjusted(task, TaskOptions(max_length=max_length, max_new_tokens=max_new_tokens))
+    table = rows_to_answer(data, task, console)
+    answers = _answer(model, task, table, choose_batch_size(model, batch_size), console)
+    names = ["prediction"] if isinstance(task, Generation) else ["prediction", "confidence"]
+    return with_answers(table, answers, names, output, console)
+
+
+def rows_to_answer(data: Source, task: Task, console: Console) -> Table:
     table = rows_to_score(data, task)
     for column in task.input_columns:
         table.column(column)
     for note in table.notes:
         console.say(f"Note      {table.name}: {note}")
-    answers = _answer(model, task, table, choose_batch_size(model, batch_size), console)
-    names = _free_names(table, ["prediction"] if isinstance(task, Generation) else ["prediction", "confidence"])
+    return table
+
+
+def with_answers(
+    table: Table, answers: dict[int, tuple[Any, Any]], names: list[str], output: str | Path | None, console: Console
+) -> list[dict[str, Any]]:
+    """The table's rows with new columns of these names, also written to `output`."""
+    names = _free_names(table, names)
     rows = [row | dict(zip(names, answers.get(i, (None, None)), strict=False)) for i, row in enumerate(table.rows)]
     if output is not None:
         write_table(replace(table, columns=table.columns + names, rows=rows), output)
         console.say(f"Wrote {len(rows):,} rows to {output}, adding {' and '.join(names)}.")
     return rows
+
+
+def check_output(output: str | Path | None, data: Source) -> None:
+    if output is not None:
+        format_of(Path(output))
+        check_not_input(Path(output), data)
 
 
 def check_not_input(output: Path, data: Source) -> None:

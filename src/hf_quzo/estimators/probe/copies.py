@@ -101,7 +101,14 @@ class Copies:
             del ALL_ATTENTION_FUNCTIONS.get_interface
 
     def _record(
-        self, attend: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+        self,
+        attend: Callable[..., Any],
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Any,
+        **options: Any,
     ) -> Any:
         rows, positions = self.rows.to(key.device), self.positions.to(key.device)[:, None]
         columns = torch.arange(key.shape[2], device=key.device)

@@ -35,21 +35,23 @@ class Probe(Estimator):
 
     learning_rate = 2.0
     settling = 0.5
-    segments = 3  # the writers of each stretch of blocks share their perturbation
-    own_share, pooled_share, direct_share = 1.0, 0.4, 0.25
-    longest_step = 0.05  # of each estimate at rate 1, relative to the layers' outputs
-    damping = 0.075
-    centring = 0.25
+    segments = 2  # the writers of each stretch of blocks share their perturbation
+    own_share, pooled_share, direct_share = 1.5, 0.3, 0.2
+    centring = 0.7
 
     def find_targets(self, model: nn.Module) -> list[Target]:
         self.blocks = find_blocks(model)
         inner: Any = without_peft(model)
         causal = any(getattr(module, "is_causal", False) is True for module in self.blocks[0].modules())
         writers = residual_writers(self.blocks, inner.config.get_text_config().hidden_size)
-        layers = probed_targets(model, self.blocks, writers, self.settings, depth=0.5 if causal else 0.75)
+        # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
+        depth, self.longest_step, self.damping = (0.5, 0.06, 0.25) if causal else (0.75, 0.025, 0.1)
+        layers = probed_targets(model, self.blocks, writers, self.settings, depth)
         self._heads = head_targets(model)
         sharing = [target.name for target in layers if target.module in writers]
-        self._noise_of = {name: f"segment {index * self.segments // len(sharing)}" for index, name in enumerate(sharing)}
+        self._noise_of = {
+            name: f"segment {index * self.segments // len(sharing)}" for index, name in enumerate(sharing)
+        }
         half_precision = inner.dtype.itemsize < 4
         self.epsilon = self.settings.perturbation_scale or (0.03 if half_precision else 0.01)
         self.copies = self.settings.num_perturbations or 16
@@ -136,7 +138,9 @@ class Probe(Estimator):
         stream = step.stream("signs", step.share, self._noise_of.get(target.name, target.name), device=target.device)
         return stream.signs((count, target.module.out_features))  # type: ignore[arg-type]
 
-    def updates(self, measurements: list[Measurement], step: Step, learning_rate: float) -> Iterator[tuple[Target, LowRank]]:
+    def updates(
+        self, measurements: list[Measurement], step: Step, learning_rate: float
+    ) -> Iterator[tuple[Target, LowRank]]:
         parts = [part for part in measurements if "gradients" in part]
         if not parts or not any(part["gradients"].any() for part in parts):
             return
@@ -144,27 +148,44 @@ class Probe(Estimator):
         yield from self._layer_changes(parts, step, learning_rate, fall)
         heads = list(self._head_layers().values())
         for index, targets in enumerate(heads):
-            inputs, gradients = (_joined(parts, f"head {name} {index}", targets[0].device) for name in ("inputs", "gradients"))
+            inputs, gradients = (
+                _joined(parts, f"head {name} {index}", targets[0].device) for name in ("inputs", "gradients")
+            )
             if len(inputs):
-                yield from head_changes(targets, inputs, gradients, targets is heads[-1], fall, learning_rate, self.state)
+                yield from head_changes(
+                    targets, inputs, gradients, targets is heads[-1], fall, learning_rate, self.state
+                )
 
-    def _layer_changes(self, parts: list[Measurement], step: Step, rate: float, fall: float) -> Iterator[tuple[Target, LowRank]]:
+    def _layer_changes(
+        self, parts: list[Measurement], step: Step, rate: float, fall: float
+    ) -> Iterator[tuple[Target, LowRank]]:
         if not (layers := self.layers):
             return
         sizes = torch.stack([part["sizes"] for part in parts]).mean(0).tolist()
         direct = [size * self.state.get("direct", {}).get(t.name, 0.0) for t, size in zip(layers, sizes, strict=True)]
         mixing, along_stream, directions = self._estimates(parts, direct, rate, fall, layers[-1].device)
-        damping, learnt = self.damping * directions * max(1.0, len(mixing) / 16), [len(p["gradients"]) for p in parts]
+        damping, learnt = (
+            self.damping * directions * min(max(len(mixing) / 16, 1), 8),
+            [len(p["gradients"]) for p in parts],
+        )
         mixed: tuple[str, Tensor] | None = None
         for index, target in enumerate(layers):
             if mixed is None or mixed[0] != self._noise_of.get(target.name):
-                signs = [self.signs(target, replace(step, share=int(p["share"])), p["responses"][..., 0].numel()) for p in parts]
-                mixed = (self._noise_of.get(target.name, target.name), mixing.to(target.device) @ torch.cat(signs).float())
+                signs = [
+                    self.signs(target, replace(step, share=int(p["share"])), p["responses"][..., 0].numel())
+                    for p in parts
+                ]
+                mixed = (
+                    self._noise_of.get(target.name, target.name),
+                    mixing.to(target.device) @ torch.cat(signs).float(),
+                )
             change = mixed[1].to(target.device)
             change = change + direct[index] * along_stream.to(target.device) if direct[index] else change
             if f"inputs {index}" in parts[0]:  # otherwise it has the same inputs as the layer before
                 samples = [part[f"inputs {index}"].to(target.device) for part in parts]
-                ordered = [s[:n] for s, n in zip(samples, learnt, strict=True)] + [s[n:] for s, n in zip(samples, learnt, strict=True)]
+                ordered = [s[:n] for s, n in zip(samples, learnt, strict=True)] + [
+                    s[n:] for s, n in zip(samples, learnt, strict=True)
+                ]
                 solved = solving.ridge(torch.cat(ordered).float(), len(mixing), damping, self.centring)
             yield target, LowRank(-sizes[index] * change.T, *solved)
 

@@ -9,14 +9,20 @@ from torch import Tensor
 from hf_quzo.estimators.probe.solving import TINY, ridge
 from hf_quzo.estimators.targets import LowRank, Target
 
-SHARE = 0.25  # of the learning rate
-DAMPING = 0.3
+SHARE = 0.3  # of the learning rate
+DAMPING = 0.03
 REMEMBERED = 256
-LONGEST_INNER_STEP = 0.05  # relative to a hidden layer's output
+LONGEST_INNER_STEP = 0.1  # relative to a hidden layer's output
 
 
 def head_changes(
-    targets: list[Target], inputs: Tensor, gradients: Tensor, last: bool, step: float, rate: float, state: dict[str, Any]
+    targets: list[Target],
+    inputs: Tensor,
+    gradients: Tensor,
+    last: bool,
+    step: float,
+    rate: float,
+    state: dict[str, Any],
 ) -> Iterator[tuple[Target, LowRank]]:
     """One linear layer's weight and bias. `step` is the rate times the loss.
 

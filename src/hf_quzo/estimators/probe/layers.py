@@ -11,6 +11,7 @@ from hf_quzo.estimators.targets import LoraTarget, Target
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.structure import body_of, without_peft
 
+PENDING_RANK = 32
 # A key acts almost wholly through other tokens, which copies cannot show.
 _KEYS = (".k_proj", ".key", ".k_lin")
 _LORA_MATRIX = re.compile(r"(.*)\.lora_[AB]\.([^.]+)\.weight")
@@ -42,7 +43,7 @@ def probed_targets(
     layers = usual(layers) if settings.target_modules is None else layers
     if not set(layers.values()) <= in_blocks:
         raise Unsupported("some of the layers to tune lie outside the model's main stack of blocks")
-    return selection.layer_targets(model, layers, settings.pending_rank, settings.seed)
+    return selection.layer_targets(model, layers, settings.pending_rank, settings.seed, PENDING_RANK)
 
 
 def head_targets(model: nn.Module) -> list[Target]:

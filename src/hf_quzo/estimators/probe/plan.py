@@ -13,7 +13,7 @@ from hf_quzo.quant.randomness import Stream
 MOST_LEARNT = 384
 SPARED = 64
 FEWEST_SOURCES, MOST_SOURCES = 16, 128
-TOKENS_A_SOURCE = 32
+TOKENS_A_SOURCE = 24
 
 
 @dataclass
@@ -36,7 +36,7 @@ def make_plan(scored: Tensor, step: Step, copies: int) -> Plan:
     tokens = scored.flatten().nonzero()[:, 0]
     tokens = tokens[stream.permutation(len(tokens))]
     learnt = tokens[inside[tokens].argsort(stable=True)][: math.ceil(MOST_LEARNT / step.shares)]
-    # Longer batches afford more copies: at this ratio they add about a quarter to the forward pass.
+    # Longer batches afford more copies: at this ratio they add about a third to the forward pass.
     fewest, most = math.ceil(FEWEST_SOURCES / step.shares), math.ceil(MOST_SOURCES / step.shares)
     count = min(max(scored.numel() // TOKENS_A_SOURCE, fewest), most)
     sources = learnt[torch.arange(count) % len(learnt)]

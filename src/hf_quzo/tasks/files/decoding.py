@@ -1,6 +1,7 @@
 """Bytes to text, whichever encoding the file was saved in."""
 
 import codecs
+import re
 from itertools import islice
 
 from hf_quzo.errors import QuZOError
@@ -14,6 +15,8 @@ _MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
 _WESTERN = "cp1252"
+_OTHER_SCRIPT = re.compile("[\u0370-\u1dff\u3040-\ud7ff]")
+_WITHIN_LATIN = re.compile(f"(?<=[A-Za-z]){_OTHER_SCRIPT.pattern}|{_OTHER_SCRIPT.pattern}(?=[A-Za-z])")
 _ENOUGH_ACCENTS = 20  # with fewer non-ASCII bytes than this, detection is a coin toss
 
 
@@ -67,5 +70,12 @@ def _legacy_encoding(data: bytes) -> str | None:
             same = data.decode(encoding) == data.decode(_WESTERN, errors="replace")
         except (UnicodeDecodeError, LookupError):
             continue
-        return _WESTERN if same else encoding
+        if not _mixes_scripts(sample.decode(encoding, errors="replace")):
+            return _WESTERN if same else encoding
     return None
+
+
+def _mixes_scripts(text: str) -> bool:
+    """Western accents read as another script land inside Latin words, where real text keeps its scripts apart."""
+    foreign = _OTHER_SCRIPT.findall(text)
+    return len(foreign) > 0 and len(_WITHIN_LATIN.findall(text)) > len(foreign) / 2

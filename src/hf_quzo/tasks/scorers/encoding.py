@@ -53,7 +53,7 @@ class Encoder:
         while max(map(len, prompt.values)) > (limit := max(room, 1) * _MAX_CHARACTERS_A_TOKEN):
             prompt = prompt.shortened(max(map(len, prompt.values)) - limit, keep)
         while True:
-            before, after = self._tokenize(prompt)
+            before, after = self.tokenize(prompt)
             length = len(before) + len(after)
             if length <= room and any(prompt.values):
                 return Context(before, after, prompt is not whole)
@@ -61,17 +61,18 @@ class Encoder:
                 raise UnusableRow(f"no room for the text beside the answer in {self.max_length} tokens (--max_length)")
             prompt = prompt.shortened(sum(map(len, prompt.values)) * (length - room) // length + 1, keep)
 
-    def answer(self, prompt: Prompt, text: str) -> list[int]:
+    def answer(self, prompt: Prompt, text: str, *, remember: bool = True) -> list[int]:
         """An answer's tokens as they follow this prompt: a word after a space is another token than without."""
         if self.family == "seq2seq":
             return self._tokens(text)
+        continuation = self._continuation if remember else self._tokens_after
         if self.uses_chat_template(prompt):
-            return self._continuation("\n", text)
+            return continuation("\n", text)
         before, after = prompt.around_answer()
         if not before or before.endswith("\n"):
-            return self._continuation("\n", text)
+            return continuation("\n", text)
         is_spaced = after is None or before.endswith(" ")
-        return self._continuation(_ANCHOR, " " * is_spaced + text)
+        return continuation(_ANCHOR, " " * is_spaced + text)
 
     def ending(self, *, newline: bool) -> list[int]:
         """The tokens that close an answer. A base model is used to ending a short one with a line break."""
@@ -99,7 +100,8 @@ class Encoder:
     def uses_chat_template(self, prompt: Prompt) -> bool:
         return bool(prompt.roles and self.family == "causal" and self.tokenizer.chat_template)
 
-    def _tokenize(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+    def tokenize(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+        """The tokens before and after the answer, whatever their number."""
         if self.uses_chat_template(prompt):
             return self._tokens(self._chat(prompt)), []
         before, after = prompt.around_answer()

@@ -1,0 +1,100 @@
+"""Measurements on random tokens: the time of single passes, and the peak memory of a few steps."""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from harness import SMALL, Result
+from rivals import RIVALS
+from safetensors.torch import save_file
+from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM
+
+from hf_quzo import QuZOConfig, QuZOTrainer, load_model
+from hf_quzo.training.losses import sparse_lm_loss
+from hf_quzo.workflow.memory import peak_memory_bytes
+
+
+def random_batch(model: str, rows: int, tokens: int, scored: int, device: str) -> dict[str, torch.Tensor]:
+    ids = torch.randint(
+        AutoConfig.from_pretrained(model).vocab_size, (rows, tokens), generator=torch.Generator().manual_seed(0)
+    )
+    return {"input_ids": ids.to(device), "labels": ids.where(torch.arange(tokens) >= tokens - scored, -100).to(device)}
+
+
+def trainer_on(model: Any, batch: dict[str, torch.Tensor], folder: str, steps: int, **settings: Any) -> QuZOTrainer:
+    rows = [{name: values[index].cpu() for name, values in batch.items()} for index in range(len(batch["labels"]))]
+    args = QuZOConfig(folder, max_steps=steps, per_device_train_batch_size=len(rows), save_strategy="no", **settings)
+    return QuZOTrainer(model, args, train_dataset=rows)
+
+
+def time_passes(device: str, weights: str, activations: str, pending_rank: int | None) -> Result:
+    """Batches of 16 rows of 64 tokens, with the last token scored. Each figure is the best of a few."""
+    batch = random_batch(SMALL, 16, 64, 1, device)
+    plain, model = load_model(SMALL, "none").to(device), load_model(SMALL, weights, activations=activations).to(device)
+
+    @torch.no_grad()
+    def seconds(model: Any) -> float:
+        start = time.perf_counter()
+        float(sparse_lm_loss(model, batch, None))  # type: ignore[arg-type]
+        return time.perf_counter() - start
+
+    fp32, forward = (min(seconds(timed) for _ in range(3)) for timed in (plain, model))
+    marks: list[float] = []
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = trainer_on(model, batch, folder, 5, estimator="qrge2", pending_rank=pending_rank, logging_steps=1)
+        trainer.log = lambda *_: marks.append(trainer.train_seconds)  # type: ignore[method-assign]
+        trainer.train()
+    return {"fp32": fp32, "forward": forward, "step": min(marks[1] - marks[0], marks[2] - marks[1])}
+
+
+def peak_memory(
+    device: str, model: str, weights: str, method: str, tokens: int, scored: int, rows: int = 16, **options: Any
+) -> Result:
+    """Loading and two steps, or for "inference" the loss of the same batch twice, above what the imports take."""
+    batch, imports = random_batch(model, rows, tokens, scored, device), psutil.Process().memory_info().rss
+    loss: Callable[[Any], Any] = lambda loaded: sparse_lm_loss(loaded, batch, None)  # noqa: E731
+    if method in RIVALS:
+        _, step = RIVALS[method](model, weights, device, **options)
+        for _ in range(2):
+            step(loss, 1.0)
+    elif method == "inference":
+        loaded = load_model(model, weights).to(device)
+        with torch.no_grad():
+            for _ in range(2):
+                loss(loaded)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = trainer_on(load_model(model, weights), batch, folder, 2, estimator=method)
+            trainer.train()
+            if options.get("save"):
+                trainer.save_model()
+    return {"total": peak_memory_bytes(), "peak": peak_memory_bytes() - imports * (device == "cpu")}
+
+
+def write_7b(device: str, folder: str) -> Result:
+    """A bf16 checkpoint with LLaMA-7B's shapes and random weights, one block to a file."""
+    config, path = LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16"), Path(folder)
+    config.save_pretrained(path)
+    with torch.device("meta"):
+        shapes = {name: tensor.shape for name, tensor in LlamaForCausalLM(config).state_dict().items()}
+    pool = (0.02 * torch.randn(2**27 + 2**20)).bfloat16()  # overlapping slices of it spare 7 billion draws
+    files = {name: f"model-{name.split('.')[2] if '.layers.' in name else 'rest'}.safetensors" for name in shapes}
+    starts = {name: 997 * index for index, name in enumerate(shapes)}
+    for file in set(files.values()):
+        tensors = {
+            name: pool[starts[name] :][: shape.numel()].view(shape).clone()
+            for name, shape in shapes.items()
+            if files[name] == file
+        }
+        save_file(
+            {name: t if t.ndim > 1 else torch.ones_like(t) for name, t in tensors.items()},
+            path / file,
+            {"format": "pt"},
+        )
+    (path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return {"parameters": sum(shape.numel() for shape in shapes.values())}

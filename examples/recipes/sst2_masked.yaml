@@ -1,0 +1,3 @@
+# SST-2 for a masked model such as RoBERTa.
+template: "{sentence} It was <mask>."
+label_words: [terrible, great]

@@ -1,0 +1,47 @@
+"""CBP-Tuning: customise a provider's model through an API, with one small vector for each task.
+
+The user's side needs neither torch nor the server extra, so each name is imported when it is first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hf_quzo.blackbox.client import BlackBoxClient
+    from hf_quzo.blackbox.generator import PromptGenerator
+    from hf_quzo.blackbox.prediction import predict
+    from hf_quzo.blackbox.pretraining import pretrain
+    from hf_quzo.blackbox.protocol import Limits
+    from hf_quzo.blackbox.provider import Provider
+    from hf_quzo.blackbox.serving import create_app, serve
+    from hf_quzo.blackbox.tuner import CBPConfig, CBPTuner
+
+__all__ = [
+    "BlackBoxClient",
+    "CBPConfig",
+    "CBPTuner",
+    "Limits",
+    "PromptGenerator",
+    "Provider",
+    "create_app",
+    "predict",
+    "pretrain",
+    "serve",
+]
+_HOMES = {
+    "client": ("BlackBoxClient",),
+    "generator": ("PromptGenerator",),
+    "prediction": ("predict",),
+    "pretraining": ("pretrain",),
+    "protocol": ("Limits",),
+    "provider": ("Provider",),
+    "serving": ("create_app", "serve"),
+    "tuner": ("CBPConfig", "CBPTuner"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,63 @@
+"""What a request must pass before its body is parsed: the token, the rate, the queue and the size."""
+
+import hmac
+import math
+import time
+from typing import Any
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from hf_quzo.blackbox.protocol import Limits, Refused
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, token: str, limits: Limits) -> None:
+        self.app, self.limits, self._expected = app, limits, f"Bearer {token}".encode()
+        self._allowance, self._refilled, self._waiting = float(limits.requests_per_minute), time.monotonic(), 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] == "/openapi.json":
+            return await self.app(scope, receive, send)
+        try:
+            self._admit(dict(scope["headers"]), is_work=scope["method"] == "POST")
+            body: list[Message] = [{"type": "http.request", "body": await self._read(receive)}]
+        except Refused as refusal:
+            wait = str(math.ceil(60 / self.limits.requests_per_minute))
+            headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": wait}}.get(refusal.status)
+            return await JSONResponse({"detail": str(refusal)}, refusal.status, headers)(scope, receive, send)
+
+        async def replay() -> Any:
+            return body.pop() if body else await receive()
+
+        self._waiting += 1
+        try:
+            return await self.app(scope, replay, send)
+        finally:
+            self._waiting -= 1
+
+    def _admit(self, headers: dict[bytes, bytes], is_work: bool) -> None:
+        if not hmac.compare_digest(headers.get(b"authorization", b""), self._expected):
+            raise Refused(401, "The bearer token is missing or wrong. Set QUZO_API_TOKEN to the provider's.")
+        now, rate = time.monotonic(), self.limits.requests_per_minute
+        self._allowance, self._refilled = min(rate, self._allowance + (now - self._refilled) * rate / 60), now
+        if self._allowance < 1:
+            raise Refused(429, f"Past the limit of {rate} requests a minute. Wait, and try again.")
+        self._allowance -= 1
+        if is_work and self._waiting >= self.limits.waiting:
+            raise Refused(429, "The server is busy. Wait, and try again.")
+        if (length := headers.get(b"content-length", b"")).isdigit():
+            self._check_size(int(length[:20]))
+
+    async def _read(self, receive: Receive) -> bytes:
+        body = bytearray()
+        while True:
+            message = await receive()
+            body += message.get("body", b"")
+            self._check_size(len(body))
+            if not message.get("more_body"):
+                return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        if size > self.limits.body_bytes:
+            raise Refused(413, f"The body is past the limit of {self.limits.body_bytes} bytes. Send less at a time.")

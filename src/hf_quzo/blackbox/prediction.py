@@ -1,0 +1,47 @@
+"""`predict`: the same rows again, with the provider's answer under the user's vector. This sends the rows' texts."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hf_quzo.blackbox.protocol import Backend
+from hf_quzo.blackbox.requests import Requests
+from hf_quzo.blackbox.vectors import load_vector
+from hf_quzo.tasks import Example, UnusableRow, load_task
+from hf_quzo.tasks.files import Source
+from hf_quzo.workflow.console import Console
+from hf_quzo.workflow.prediction import check_output, rows_to_answer, with_answers
+from hf_quzo.workflow.preview import losses
+
+BATCH_SIZE = 32
+
+
+def predict(
+    backend: Backend, vector: str | Path, data: Source, output: str | Path | None = None, *, quiet: bool = False
+) -> list[dict[str, Any]]:
+    """Return the rows with `prediction` and `confidence`, and write them to `output`. `vector` is a folder."""
+    console, task = Console(quiet), load_task(Path(vector))
+    check_output(output, data)
+    table, requests = rows_to_answer(data, task, console), Requests(backend)
+    z, examples, skipped = (
+        load_vector(vector, requests.info["fingerprint"]),
+        list[tuple[int, Example]](),
+        Counter[str](),
+    )
+    for index, row in enumerate(table.rows):
+        try:
+            examples.append((index, task.example(row, labelled=False)))
+        except UnusableRow as reason:
+            skipped[str(reason)] += 1
+    for line in losses(skipped, 0, "No answer"):
+        console.say(line)
+    answers = {}
+    with console.bar("Predicting", len(examples), "row") as bar:
+        for batch in (dict(examples[start : start + BATCH_SIZE]) for start in range(0, len(examples), BATCH_SIZE)):
+            for index, scores in zip(batch, requests.scores(z, list(batch.values())), strict=True):
+                confidence = float(1 / np.exp(scores - scores.max()).sum())
+                answers[index] = (task.label(table.rows[index], int(scores.argmax())), round(confidence, 4))
+            bar.update(len(batch))
+    return with_answers(table, answers, ["prediction", "confidence"], output, console)

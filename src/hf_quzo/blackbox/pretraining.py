@@ -1,0 +1,130 @@
+"""Stage 1: the provider trains the generator and z0 on a domain's tasks, with the language model frozen."""
+
+import random
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from torch import nn
+from transformers import PrinterCallback, Trainer, TrainingArguments
+
+from hf_quzo.blackbox.generator import RECORD_FILE, PromptGenerator
+from hf_quzo.blackbox.prompted import Tokens
+from hf_quzo.blackbox.protocol import Limits
+from hf_quzo.blackbox.provider import Provider
+from hf_quzo.errors import QuZOError
+from hf_quzo.estimators import QRGE2, Target
+from hf_quzo.estimators.targets import FloatTarget
+from hf_quzo.quant.plugin import describe
+from hf_quzo.tasks import TaskOptions, infer_task, read_splits
+from hf_quzo.tasks.files import Source
+from hf_quzo.training import QuZOConfig, QuZOTrainer
+from hf_quzo.workflow.console import Console
+from hf_quzo.workflow.data import Data
+from hf_quzo.workflow.models import open_model, open_tokenizer
+from hf_quzo.workflow.progress import ProgressBar
+
+TOKENS_A_STEP = 512  # so that a step takes the same time on any task
+LONGEST_ROW = 256
+METHODS = ("backprop", "forward")
+Row = tuple[Tokens, int]
+
+
+class _GeneratorAlone(QRGE2):
+    def find_targets(self, model: Any) -> list[Target]:
+        unit = 0.5 / self.weight_size  # steps of 0.005 at the default rate
+        return [FloatTarget(name, model.generator, value, unit) for name, value in model.generator.named_parameters()]
+
+
+def pretrain(
+    model: str | Path,
+    data: Sequence[Source | tuple[Source, TaskOptions]],
+    output_dir: str | Path,
+    *,
+    weights: str | None = None,
+    method: str = "backprop",
+    max_steps: int = 200,
+    seed: int = 0,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Train and save a generator, and return its first and last losses. Each of `data` is a task, with any options."""
+    if method not in METHODS or max_steps < 1 or not data:
+        raise QuZOError(f"Give one task or more, max_steps of 1 or more, and one of the methods {', '.join(METHODS)}.")
+    if Path(output_dir, RECORD_FILE).exists() and not overwrite:
+        raise QuZOError(
+            f"{output_dir} holds a generator, which users' vectors may depend on. Give another folder, or --overwrite."
+        )
+    Path(output_dir).mkdir(parents=True, exist_ok=True)
+    console, tasks = (
+        Console(quiet),
+        [_read(*(item if isinstance(item, tuple) else (item, TaskOptions()))) for item in data],
+    )
+    for task in tasks:
+        console.say(f"Task      {len(task.train):,} rows of {task.task.kind.replace('_', ' ')}: {task.task.template!r}")
+    loaded = open_model(str(model), weights=weights)
+    generator = PromptGenerator.for_model(loaded, seed)
+    provider = Provider(loaded, open_tokenizer(str(model)), generator, Limits(tokens=LONGEST_ROW))
+    steps = list(_steps(provider, tasks, max_steps, random.Random(seed)))
+    losses = _train(provider.model, steps, method, seed, console)
+
+    name, record = str(Path(model).resolve()) if Path(model).is_dir() else str(model), describe(loaded)
+    generator.base = {"name": name, "weights": record.weights, "activations": record.activations}
+    generator.base |= {"dtype": str(loaded.dtype).removeprefix("torch."), "codes_sha256": provider.codes}
+    generator.save(output_dir)
+    tenth = max(1, len(losses) // 10)
+    first, last = fmean(losses[:tenth]), fmean(losses[-tenth:])
+    console.say(f"The training loss went from {first:.3f} to {last:.3f}. The generator is in {output_dir}")
+    return {"first_loss": first, "last_loss": last, "steps": max_steps}
+
+
+def _read(source: Source, options: TaskOptions) -> Data:
+    table = read_splits(source)[0]
+    data = Data(infer_task(table, options), len(table.rows))
+    data.train = data.examples_of(table)
+    return data
+
+
+def _steps(provider: Provider, tasks: list[Data], count: int, chance: random.Random) -> Iterator[list[Row]]:
+    """Every task is drawn equally often."""
+    half = provider.limits.characters // 2
+    for _ in range(count):
+        rows: list[Row] = []
+        while sum(tokens.work + 10 * len(tokens.stems) for tokens, _ in rows) < TOKENS_A_STEP:
+            example = chance.choice(chance.choice(tasks).train)
+            text, answers = str(example.prompt), [answer[:half] for answer in example.candidates or (example.answer,)]
+            text = text if len(text) <= 2 * half else text[:half] + text[-half:]
+            rows.append((provider.encode(text, answers, truncate=True), example.gold or 0))
+        yield rows
+
+
+def _train(model: nn.Module, steps: list[list[Row]], method: str, seed: int, console: Console) -> list[float]:
+    bar = ProgressBar(console)
+    with tempfile.TemporaryDirectory() as folder:
+        settings: dict[str, Any] = {
+            "output_dir": folder,
+            "max_steps": len(steps),
+            "per_device_train_batch_size": 1,
+            "seed": seed,
+        }
+        settings |= {"save_strategy": "no", "logging_steps": 1, "report_to": "none", "disable_tqdm": True}
+        settings |= {"remove_unused_columns": False, "dataloader_pin_memory": False}
+        shared: dict[str, Any] = {
+            "train_dataset": steps,
+            "data_collator": lambda batch: {"rows": batch[0]},
+            "callbacks": [bar],
+        }
+        if method == "forward":
+            trainer = QuZOTrainer(model, QuZOConfig(estimator=_GeneratorAlone(), **settings), **shared)  # type: ignore[arg-type]
+        else:
+            args = TrainingArguments(learning_rate=1e-3, **settings)
+            args._n_gpu = min(args.n_gpu, 1)
+            trainer = Trainer(model, args, **shared)
+        trainer.remove_callback(PrinterCallback)
+        try:
+            trainer.train()
+        finally:
+            bar.close()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

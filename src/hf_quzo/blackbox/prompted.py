@@ -1,0 +1,82 @@
+"""A frozen language model that reads a generated prompt before each input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from hf_quzo.scoring import hidden_and_head
+
+SCORED_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Tokens:
+    context: list[int]
+    candidates: list[list[int]]
+
+    @property
+    def stems(self) -> list[tuple[int, ...]]:
+        """What must be read after the context. Candidates that differ only in their last token share one."""
+        return list(dict.fromkeys(tuple(candidate[:-1]) for candidate in self.candidates))
+
+    @property
+    def work(self) -> int:
+        return sum(len(self.context) + len(stem) for stem in self.stems or [()])
+
+
+class PromptedModel(nn.Module):
+    def __init__(self, language_model: Any, generator: Any) -> None:
+        super().__init__()
+        self.language_model, self.generator = language_model.eval().requires_grad_(False), generator
+
+    def train(self, mode: bool = True) -> "PromptedModel":
+        self.training = mode  # the language model never uses dropout
+        return self
+
+    def scores(self, z: Tensor, rows: Sequence[Tokens]) -> list[Tensor]:
+        """For each row, its candidates' mean log-probability a token."""
+        sequences, places, targets = list[Tensor](), list[tuple[int, int]](), list[int]()
+        for row in rows:
+            context, first = self._prompted(z, row.context), len(sequences)
+            sequences += [torch.cat([context, self._embed(stem)]) for stem in row.stems]
+            for candidate in row.candidates:
+                sequence = first + row.stems.index(tuple(candidate[:-1]))
+                places += [(sequence, len(context) - 1 + depth) for depth in range(len(candidate))]
+                targets += candidate
+        unique, which = torch.tensor(places).unique(dim=0, return_inverse=True)
+        mask = pad_sequence([torch.ones(len(sequence), dtype=torch.long) for sequence in sequences], True)
+        inputs = {"inputs_embeds": pad_sequence(sequences, True), "attention_mask": mask}
+        hidden, head = hidden_and_head(self.language_model, inputs, *unique.T)
+        log_probs, wanted = hidden.new_zeros(len(targets), dtype=torch.float32), torch.tensor(targets)
+        for start in range(0, len(hidden), SCORED_AT_ONCE):
+            here = (which >= start) & (which < start + SCORED_AT_ONCE)
+            log_probs[here] = head(hidden[start : start + SCORED_AT_ONCE]).log_softmax(1)[
+                which[here] - start, wanted[here]
+            ]
+        means = torch.stack([part.mean() for part in log_probs.split([len(c) for row in rows for c in row.candidates])])
+        return list(means.split([len(row.candidates) for row in rows]))
+
+    def forward(self, rows: Sequence[tuple[Tokens, int]]) -> dict[str, Tensor]:
+        """The loss with z0: cross-entropy among the candidates, or the likelihood of a lone one."""
+        scores = self.scores(self.generator.z0, [tokens for tokens, _ in rows])
+        losses = [-(s.log_softmax(0) if len(s) > 1 else s)[gold] for s, (_, gold) in zip(scores, rows, strict=True)]
+        return {"loss": torch.stack(losses).mean()}
+
+    def continuation(self, z: Tensor, context: list[int], length: int, pad_id: int) -> list[int]:
+        embeddings = self._prompted(z, context)[None]
+        mask = torch.ones(embeddings.shape[:2], dtype=torch.long, device=embeddings.device)
+        options = {"max_new_tokens": length, "do_sample": False, "use_cache": True, "pad_token_id": pad_id}
+        return self.language_model.generate(inputs_embeds=embeddings, attention_mask=mask, **options)[0].tolist()
+
+    def _prompted(self, z: Tensor, context: list[int]) -> Tensor:
+        embeddings = self._embed(context)
+        prompt = self.generator(embeddings.float().mean(0, keepdim=True), z.to(embeddings.device))[0]
+        return torch.cat([prompt.to(embeddings.dtype), embeddings])
+
+    def _embed(self, ids: Sequence[int]) -> Tensor:
+        embed = self.language_model.get_input_embeddings()
+        return embed(torch.tensor(ids, dtype=torch.long, device=embed.weight.device))

@@ -1,0 +1,58 @@
+"""`estimate`: what a run will cost, before it is started."""
+
+from pathlib import Path
+from typing import Any
+
+from hf_quzo.tasks.files import Source
+from hf_quzo.workflow.console import Console, duration, gibibytes
+from hf_quzo.workflow.output import write_json
+from hf_quzo.workflow.training import read_job
+
+USUAL_LENGTH = 64  # tokens a row, when there is no data to say
+
+
+def estimate(
+    model: str | Path,
+    data: Source | None = None,
+    output: str | Path | None = None,
+    *,
+    eval_data: Source | None = None,
+    task_file: str | Path | None = None,
+    shots: int | None = None,
+    peft: str | None = None,
+    no_trial: bool = False,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """The peak memory of `train`, from the model's config alone, and with `data` its time, from a few trial steps."""
+    model, console, job = str(model), Console(quiet), None
+    rows, settings = read_job(data, eval_data, task_file, shots, options) if data is not None else (None, options)
+
+    from hf_quzo.workflow.job import Job, make_config
+    from hf_quzo.workflow.memory import foreseen_peak
+    from hf_quzo.workflow.models import open_config
+
+    if rows is None:
+        length, sequences = settings.pop("max_length", USUAL_LENGTH), 1.0
+        if "batch_size" in settings:
+            settings["per_device_train_batch_size"] = settings.pop("batch_size")
+    else:
+        job = Job.prepare(model, rows, settings, peft)
+        every = job.train_rows + job.held_out_rows
+        length = max(
+            len(row.context.before) + len(row.context.after) + max(map(len, row.answers), default=0) for row in every
+        )
+        sequences = sum(len(row.answers) or 1 for row in every) / len(every)
+    config = make_config(settings)
+    batch = round(config.per_device_train_batch_size * sequences)
+    results: dict[str, Any] = {"peak_memory_bytes": foreseen_peak(open_config(model), config.weights, batch * length)}
+    console.say(f"Memory    about {gibibytes(results['peak_memory_bytes'])} for {batch} sequences of {length} tokens")
+    if job is None:
+        console.say("Time      add --data to measure it")
+    elif not no_trial:
+        steps, step = job.planned_steps(), job.seconds_per_step(patience=20)
+        results |= {"steps": steps, "seconds_per_step": step, "train_seconds": steps * step}
+        console.say(f"Time      about {duration(steps * step)} for {steps} steps of {step:.2f} s, and then the scoring")
+    if output is not None:
+        write_json(Path(output), {"version": 1, **results})
+    return results

@@ -1,0 +1,67 @@
+import contextlib
+import threading
+import time
+
+import pytest
+import uvicorn
+from processes import free_port
+from tiny import save_tiny
+
+from hf_quzo.blackbox import Provider, pretrain
+
+
+def sentences(kind, count):
+    return [
+        {"text": f"{kind} {index} {'++' if index % 3 else '--'}", "label": "up" if index % 3 else "no"}
+        for index in range(count)
+    ]
+
+
+@pytest.fixture(scope="session")
+def private_rows():
+    return sentences("secret", 90)
+
+
+@pytest.fixture(scope="session")
+def public_rows():
+    return [{"text": row["text"]} for row in sentences("open", 60)]
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return save_tiny("llama", tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def generator(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("generator")
+    other_task = [{"text": f"item {index}", "label": "ab"[index % 2]} for index in range(20)]
+    pretrain(base, [other_task], folder, max_steps=3, quiet=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def provider(generator):
+    return Provider.open(generator)
+
+
+@pytest.fixture
+def serving(monkeypatch):
+    """Starts a real server for an ASGI app on loopback, and gives its address."""
+    monkeypatch.setenv("QUZO_API_TOKEN", "shared")
+
+    @contextlib.contextmanager
+    def running(app, port=None, **options):
+        port = port or free_port()
+        server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="error", lifespan="off", **options))
+        thread = threading.Thread(target=server.run, daemon=True)
+        thread.start()
+        while not server.started and thread.is_alive():
+            time.sleep(0.01)
+        try:
+            yield f"http{'s' * bool(options)}://127.0.0.1:{port}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+    return running

@@ -1,0 +1,147 @@
+import json
+import os
+import signal
+
+import pytest
+import transformers
+from runs import same
+from tiny import save_tiny
+
+from hf_quzo import QuZOTrainer, load_model, workflow
+from hf_quzo.cli import main
+from hf_quzo.tasks import read_table
+
+TEMPLATE = ["--template", "{text}"]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save_tiny("llama", tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(autouse=True)
+def rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [f"{n};row {n} is {'+' if n % 2 else '#'};{'None' if n % 2 else '007'}\n" for n in range(200)]
+    (tmp_path / "rows.csv").write_text("id;text;label\n" + "".join(lines))
+
+
+def train(base, *flags, folder="out"):
+    return main(["train", "--model", base, "--data", "rows.csv", "--output_dir", folder, *TEMPLATE, *flags])
+
+
+def results(folder="out"):
+    with open(f"{folder}/results.json") as file:  # noqa: PTH123
+        return json.load(file)
+
+
+@pytest.mark.parametrize("flags", [[], ["--weights", "int4", "--peft", "lora"]], ids=["codes", "lora"])
+def test_train_predict_eval_and_export(flags, base, tmp_path, capsys):
+    assert train(base, "--max_steps", "25", *flags) == 0
+    found = results()
+    assert "Tuning helped" in capsys.readouterr().out
+    assert (found["steps"], found["data"]["rows"], found["data"]["labels"]) == (25, 200, ["007", "None"])
+    assert found["before"]["accuracy"] < found["after"]["accuracy"] == 1
+    assert found["train_seconds"] > 0 < found["peak_memory_bytes"]
+    assert (tmp_path / "out/report.png").read_bytes().startswith(b"\x89PNG")
+
+    assert main(["predict", "--model", "out", "--data", "rows.csv", "--output", "answers.csv"]) == 0
+    assert (tmp_path / "answers.csv").read_text().startswith("id;text;label;prediction;confidence\n")
+    assert all(row["prediction"] == row["label"] for row in read_table("answers.csv").rows)
+    assert main(["export", "--model", "out", "--output_dir", "plain"]) == 0
+    assert not hasattr(transformers.AutoConfig.from_pretrained("plain"), "quantization_config")
+    assert main(["eval", "--model", "plain", "--weights", "none", "--data", "rows.csv", "--output", "scores.json"]) == 0
+    assert json.loads((tmp_path / "scores.json").read_text())["accuracy"] == 1
+
+
+@pytest.mark.parametrize("arch", ["llama", "roberta", "t5"])
+@pytest.mark.parametrize("kind", ["classification", "multiple_choice", "generation"])
+def test_each_kind_of_task_runs_on_each_family_of_model(kind, arch, tmp_path):
+    answer = {"classification": {"label": "x"}, "multiple_choice": {"choices": ["x", "yz"], "answer": "A"}}
+    data = [{"prompt": f"n {n}", **answer.get(kind, {"completion": "x"})} for n in range(20)]
+    data[0] |= {"label": "y"} if kind == "classification" else {}
+    model = save_tiny(arch, tmp_path / "base")
+    if (kind, arch) == ("generation", "roberta"):
+        with pytest.raises(ValueError, match="cannot generate"):
+            workflow.train(model, data, "out")
+        return
+    found = workflow.train(model, data, "out", max_steps=3, quiet=True)
+    assert found["task"] == kind
+    assert ("exact_match" if kind == "generation" else "accuracy") in found["after"]
+    assert not same(load_model("out"), load_model(model))
+    assert len([row["prediction"] for row in workflow.predict("out", data, quiet=True)]) == 20
+
+
+def test_repeating_an_interrupted_command_resumes_it(base, monkeypatch, capsys):
+    step = QuZOTrainer.training_step
+
+    def interrupted(trainer, *args):
+        if trainer.state.global_step == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+        return step(trainer, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(QuZOTrainer, "training_step", interrupted)
+        assert train(base, "--max_steps", "6") == 130
+    assert train(base, "--max_steps", "7") == 2
+    assert "differs in max_steps" in capsys.readouterr().err
+    assert train(base, "--max_steps", "6") == train(base, "--max_steps", "6", folder="unbroken") == 0
+    assert "checkpoint-3" in capsys.readouterr().out
+    assert same(load_model("out"), load_model("unbroken"))
+
+
+def test_a_finished_run_is_kept_unless_asked_and_no_gain_is_said_plainly(base, capsys):
+    assert train(base, "--max_steps", "1", "--learning_rate", "0") == 0
+    assert "Tuning did not help" in capsys.readouterr().out
+    assert train(base, "--max_steps", "2") == 2
+    assert results()["steps"] == 1
+    assert train(base, "--max_steps", "2", "--overwrite") == 0
+    assert results()["steps"] == 2
+
+
+def test_a_time_limit_shortens_the_run(base):
+    assert train(base, "--max_steps", "100000", "--max_minutes", "0.01") == 0
+    assert 1 <= results()["steps"] < 100_000
+
+
+def test_a_dry_run_shows_examples_from_a_recipe_and_writes_nothing(base, tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text('template: "Q: {text}\\nA:"\nlabel_words: [no, yes]\nseed: 3\n')
+    assert (
+        main(
+            ["train", "--model", base, "--data", "rows.csv", "--output_dir", "out", "--config", "run.yaml", "--dry_run"]
+        )
+        == 0
+    )
+    shown = capsys.readouterr().out
+    assert "Q: row 0 is #\n  A:\n  => no" in shown
+    assert "None -> yes      90      10" in shown
+    assert not (tmp_path / "out").exists()
+
+
+def test_estimate_needs_only_a_config_for_memory_and_a_trial_for_time(base, tmp_path):
+    transformers.LlamaConfig(dtype="bfloat16").save_pretrained(tmp_path / "7b")
+    int8, int4 = (workflow.estimate("./7b", weights=weights)["peak_memory_bytes"] for weights in ("int8", "int4"))
+    assert int8 - int4 == pytest.approx(6.48e9 * (1 - 0.5 - 4 / 128), rel=0.01)
+    assert main(["estimate", "--model", base, "--data", "rows.csv", "--max_steps", "50", "--output", "cost.json"]) == 0
+    cost = json.loads((tmp_path / "cost.json").read_text())
+    assert cost["train_seconds"] == pytest.approx(50 * cost["seconds_per_step"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--data", "absent.csv"], "There is no file absent.csv"),
+        (["--model", "./absent"], "There is no model folder"),
+        (["--max_step", "3"], "did you mean --max_steps"),
+        (["--weights", "int3"], "Choose one of"),
+        (["--learning_rate", "5e-5"], "Leave learning_rate unset"),
+        (["--label_column", "team"], "Its columns are"),
+        (["--target_modules", "nothing"], "matches no quantized layer"),
+        (["--max_steps", "many"], "invalid int value"),
+    ],
+)
+def test_a_mistake_ends_in_one_line(flags, message, base, capsys):
+    assert train(base, *flags, "--quiet") == 2
+    (line,) = capsys.readouterr().err.strip().splitlines()
+    assert line.startswith("quzo: error: ")
+    assert message in line
