@@ -48,28 +48,30 @@ def chunked_log_probs(
     chunk = max(16, LOGITS_AT_ONCE // inner.config.get_text_config().vocab_size)
     projection = inner.get_output_embeddings()
     head_learns = projection is not None and any(parameter.requires_grad for parameter in projection.parameters())
-    values, extras = [hidden.sum(1)[:0].float()], [hidden.new_zeros(0, len(STATISTICS), dtype=torch.float32)]
-    for part, wanted in zip(hidden.split(chunk), targets.to(hidden.device).split(chunk), strict=True):
-        if not len(part):
-            continue
-        linearise = part.requires_grad and not head_learns
-        source = part.detach().requires_grad_() if linearise else part
-        logits = head(source)
-        log_probs, mean_logits = logits.log_softmax(-1), logits.detach().mean(1) if statistics else None
-        del logits
-        value = log_probs.gather(1, wanted[:, None].to(log_probs.device))[:, 0]
-        if mean_logits is not None:
-            with torch.no_grad():
-                probabilities, is_top = log_probs.exp(), log_probs.argmax(1) == wanted.to(value.device)
-                entropy, collision = torch.special.entr(probabilities).sum(1), probabilities.square().sum(1).log()
-                extras.append(torch.stack([entropy, is_top, mean_logits, collision], 1).to(hidden.device))
-        if linearise:
-            # Each value depends on its own position alone, so its gradient can be taken now and the logits freed.
-            (gradient,) = torch.autograd.grad(value.sum(), source)
-            value = value.detach() + ((part - part.detach()) * gradient).sum(1).to(value.device)
-        values.append(value.to(hidden.device))
-        del log_probs
-    return torch.cat(values), torch.cat(extras)
+    # Each value depends on its own position alone, so its gradient can be taken at once and the logits freed.
+    linearise = hidden.requires_grad and not head_learns
+    # Made beforehand: small results allocated between the logits would keep the allocator from reusing their space.
+    values = hidden.new_zeros(len(hidden), dtype=torch.float32)
+    extras, slopes = values.new_zeros(len(hidden), len(STATISTICS)), torch.zeros_like(hidden) if linearise else None
+    for part in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
+        source = hidden[part].detach().requires_grad_() if linearise else hidden[part]
+        value, columns = _score_chunk(head(source), targets[part], statistics)
+        if slopes is not None:
+            slopes[part], value = torch.autograd.grad(value.sum(), source)[0], value.detach()
+        values[part], extras[part] = value, columns
+        del value, columns
+    return values if slopes is None else values + ((hidden - hidden.detach()) * slopes).sum(1), extras
+
+
+def _score_chunk(logits: Tensor, targets: Tensor, statistics: bool) -> tuple[Tensor, Tensor | float]:
+    log_probs, targets = logits.log_softmax(1), targets.to(logits.device)
+    values = log_probs.gather(1, targets[:, None])[:, 0]
+    if not statistics:
+        return values, 0.0
+    with torch.no_grad():
+        chances = log_probs.exp()
+        entropy, collision = torch.special.entr(chances).sum(1), chances.square().sum(1).log()
+        return values, torch.stack([entropy, logits.argmax(1) == targets, logits.mean(1), collision], 1)
 
 
 def hidden_and_head(

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from tiny import logits_of, tiny_model
@@ -19,6 +21,17 @@ def test_integer_kernels_are_exact_even_at_full_range(variant, grid, shape):
     expected = (matmul.round_activations(x).double() @ codes.dequantize().double().T).float()
     torch.testing.assert_close(cpu_kernel.product(variant, x, codes, None), expected, atol=2e-3, rtol=1e-4)
     torch.testing.assert_close(cpu_kernel.product(variant, x, codes, rows)[rows], expected[rows], atol=2e-3, rtol=1e-4)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ, reason="needs a GPU")
+@pytest.mark.parametrize("grid", ["int8", "int4", "int2"])
+def test_the_triton_kernel_is_exact(grid):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    pytest.importorskip("triton")
+    codes = Codes.from_float(Stream("w").normal((71, 192)).to(device), GRIDS[grid])
+    x = Stream("x").normal((67, 192)).to(device)
+    expected = matmul.round_activations(x) @ codes.dequantize().T
+    torch.testing.assert_close(matmul._triton_product(x, codes, None), expected, atol=2e-3, rtol=1e-4)
 
 
 @pytest.fixture

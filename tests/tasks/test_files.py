@@ -31,6 +31,7 @@ SAVED = {
     "a title": ("Export of May,\n\n" + delimited()).encode(),
     "empty rows": delimited().replace("\n", "\n,\n\n").encode(),
     "stray spaces in the header": delimited(header=(" Text ", "LABEL ")).encode(),
+    "a full stop and wide letters": delimited(rows=[ROWS[0] | {"label": "\uff2eone."}, *ROWS[1:]]).encode(),
     "stray case in a label": delimited(rows=[ROWS[0] | {"label": " none "}, *ROWS[1:]]).encode(),
 }
 

@@ -1,6 +1,7 @@
 """x·Wᵀ from the codes, with float or int8 activations, by the fastest route that is right on this machine."""
 
 import functools
+import importlib.util
 import logging
 import time
 from collections.abc import Callable
@@ -31,7 +32,13 @@ def takes_int8_activations(codes: Codes) -> bool:
 
 
 def round_activations(x: Tensor) -> Tensor:
-    """The values that the integer kernels see.
+    """The values that the integer kernels see."""
+    levels, steps = _activation_levels(x)
+    return levels.mul_(steps).view(x.shape)
+
+
+def _activation_levels(x: Tensor) -> tuple[Tensor, Tensor]:
+    """One row for each block, and what a level is worth in it.
 
     A block's scale also covers the sum of each adjacent pair. That costs about a quarter of a bit, and it keeps the
     byte multiplication of x86 CPUs without VNNI from saturating.
@@ -40,7 +47,7 @@ def round_activations(x: Tensor) -> Tensor:
     pairs = blocks[:, ::2] + blocks[:, 1::2]
     peak = blocks.abs().amax(1, keepdim=True).maximum(pairs.abs_().amax(1, keepdim=True))
     inverse = torch.full_like(peak, 127).div_(peak).where(peak > 1e-30, 0)
-    return (blocks * inverse).round_().mul_(peak / 127).view(x.shape)
+    return (blocks * inverse).round_(), peak / 127
 
 
 def float_product(x: Tensor, codes: Codes, rows: Tensor | None = None, edit: TileEdit | None = None) -> Tensor:
@@ -66,7 +73,24 @@ def _rounded_float_product(x: Tensor, codes: Codes, rows: Tensor | None) -> Tens
 def _candidates(device: torch.device) -> list[Kernel]:
     if device.type == "cpu":
         return [functools.partial(cpu_kernel.product, variant) for variant in cpu_kernel.variants()]
-    return []
+    return [_triton_product] if device.type == "cuda" and importlib.util.find_spec("triton") else []
+
+
+def _triton_product(x: Tensor, codes: Codes, rows: Tensor | None) -> Tensor:
+    from hf_quzo.quant import cuda_kernel
+
+    if not len(x):
+        return x.new_zeros(0, codes.shape[0])
+    levels, steps = _activation_levels(x)
+    return cuda_kernel.product(levels.to(torch.int8).view(x.shape), steps, codes)
+
+
+def _is_exact(kernel: Kernel, x: Tensor, codes: Codes) -> bool:
+    try:
+        return torch.allclose(kernel(x, codes, None), _rounded_float_product(x, codes, None), rtol=1e-4, atol=1e-2)
+    except Exception as error:  # Triton compiles on first use, which can fail in many ways
+        logger.warning("An integer kernel does not run here: %s", error)
+        return False
 
 
 @functools.cache
@@ -78,10 +102,9 @@ def integer_kernel(device: torch.device, grid: Grid) -> Kernel | None:
     weight, x = stream.normal((side, side)), stream.normal((side // 4 + 1, side))
     weight[0], weight[1], x[0], x[1] = 1, weight[1].sign(), 1, weight[1].sign()  # where byte products would saturate
     codes = Codes.from_float(weight, grid)
-    expected = _rounded_float_product(x, codes, None)
-    exact = [kernel for kernel in candidates if torch.allclose(kernel(x, codes, None), expected, rtol=1e-4, atol=1e-2)]
+    exact = [kernel for kernel in candidates if _is_exact(kernel, x, codes)]
     if len(exact) < len(candidates):
-        logger.warning("An integer kernel gives wrong sums on this %s and will not be used.", device.type)
+        logger.warning("An integer kernel fails or gives wrong sums on this %s and will not be used.", device.type)
     if not exact:
         return None
     rival = x if device.type == "cpu" else x.bfloat16()

@@ -45,8 +45,9 @@ def as_nested(value: Any) -> Any:
 
 
 def label_key(value: Any) -> str:
-    """What is left of a label without its case, stray spaces and a spreadsheet's ".0"."""
-    text = " ".join(as_text(value).casefold().split())
+    """What is left of a label without its case and width, stray spaces, a full stop and a spreadsheet's ".0"."""
+    text = " ".join(unicodedata.normalize("NFKC", as_text(value)).casefold().split())
+    text = text[:-1] if text.endswith(".") and text[-2:-1].isalpha() else text
     whole = _WHOLE_FLOAT.fullmatch(text)
     return whole[1] if whole else text
 

@@ -141,7 +141,7 @@ def _labels(table: Table, template: str, label: Column) -> tuple[Label, ...]:
             f"classes (the limit is {MAX_CLASSES:,}). Group them, or give --label_column or --task generation."
         )
     if merged := len(set(filter(None, map(as_text, cells)))) - len(labels):
-        table.notes.append(f"merged {merged} spellings of labels that differ only in case or spacing")
+        table.notes.append(f"merged {merged} spellings of labels that differ only in case, spacing or a full stop")
     return labels
 
 

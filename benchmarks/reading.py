@@ -1,0 +1,39 @@
+"""Time and memory to read a CSV, infer its task, split it and tokenize it, at 10,000 and 100,000 rows."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from harness import HERE, SMALL, Result, Suite, print_header, print_row
+
+
+def read_rows(device: str, rows: int) -> Result:
+    from hf_quzo.tasks import TaskOptions, read_table, write_table
+    from hf_quzo.workflow.data import prepare_training
+    from hf_quzo.workflow.job import Job
+
+    def prepare(path: Path) -> Job:
+        return Job.prepare(SMALL, prepare_training(path, None, TaskOptions()), {}, None)
+
+    tickets = HERE.parent / "examples/data/tickets.csv"
+    prepare(tickets)  # loads the libraries and the tokenizer
+    table = read_table(tickets)
+    table.rows = [row | {"message": f"{row['message']} Order {n}."} for n in range(rows) for row in [table.rows[n % 360]]]
+    with tempfile.TemporaryDirectory() as folder:
+        write_table(table, Path(folder, "rows.csv"))
+        start, before = time.perf_counter(), psutil.Process().memory_info().rss
+        job = prepare(Path(folder, "rows.csv"))
+    added = psutil.Process().memory_info().rss - before
+    return {"seconds": time.perf_counter() - start, "bytes": added, "rows": job.data.rows}
+
+
+def main() -> None:
+    suite = Suite(__doc__, needs_data=False)
+    print_header("rows", "seconds", "MiB added")
+    for run in suite.run_all("reading.read_rows", [{"rows": 10_000}, {"rows": 100_000}]):
+        print_row(f"{run['rows']:,}", f"{run['seconds']:.1f}", f"{run['bytes'] / 2**20:.0f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""The integer product on a GPU's int8 tensor cores, in Triton, which comes with CUDA builds of torch."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hf_quzo.quant.codes import Codes
+
+TILE = 64
+
+
+@triton.jit
+def _kernel(  # type: ignore[no-untyped-def]
+    x, x_scale, codes, scale, shift, y, m, n, k, group, packed_rows,  # noqa: ANN001
+    bits: tl.constexpr, block: tl.constexpr, tile: tl.constexpr,
+) -> None:  # fmt: skip
+    """Reads the codes where they lie, in quanto's layout. Sums within a block of activations are exact integers."""
+    rows = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
+    features = tl.program_id(1).to(tl.int64) * tile + tl.arange(0, tile)
+    row, feature, within = tl.minimum(rows, m - 1), tl.minimum(features, n - 1), tl.arange(0, block)
+    total = tl.zeros((tile, tile), tl.float32)
+    for start in range(0, k, block):
+        values = tl.load(x + row[:, None] * k + start + within[None, :])
+        step = tl.load(x_scale + row * (k // block) + start // block)
+        groups = feature * (k // group) + start // group
+        weights = tl.load(codes + (groups % packed_rows)[None, :] * group + start % group + within[:, None])
+        if bits < 8:
+            planes = (groups // packed_rows * bits).to(tl.int32)
+            weights = ((weights.to(tl.int32) >> planes[None, :]) & ((1 << bits) - 1)).to(tl.int8)
+            sums = tl.sum(values.to(tl.float32), 1) * step
+            total -= sums[:, None] * tl.load(shift + groups).to(tl.float32)[None, :]
+        products = tl.dot(values, weights, out_dtype=tl.int32).to(tl.float32)
+        total += products * step[:, None] * tl.load(scale + groups).to(tl.float32)[None, :]
+    tl.store(y + rows[:, None] * n + features[None, :], total, (rows < m)[:, None] & (features < n)[None, :])
+
+
+def product(levels: Tensor, steps: Tensor, codes: Codes) -> Tensor:
+    """For int8 `levels` of shape (rows, in), whose blocks are worth `steps` a level."""
+    (m, k), n = levels.shape, codes.shape[0]
+    y = torch.empty(m, n, dtype=torch.float32, device=levels.device)
+    tensors = (levels, steps, codes.data, codes.scale, codes.scale if codes.shift is None else codes.shift)
+    launch: Any = _kernel[triton.cdiv(m, TILE), triton.cdiv(n, TILE)]
+    with torch.cuda.device(levels.device if levels.is_cuda else -1):
+        sizes = (m, n, k, codes.group_size, len(codes.data), codes.grid.bits, levels.numel() // steps.numel(), TILE)
+        launch(*(tensor.contiguous() for tensor in tensors), y, *sizes)
+    return y
