@@ -28,7 +28,7 @@ VARIANTS = {
         "steps": 120,
         "peft": "lora",
     },
-    "SST-2, int8, qrge2, 200 steps": {"task": "sst2", "method": "qrge2", "steps": 200},
+    "SST-2, int8, qrge2, 100 steps": {"task": "sst2", "method": "qrge2", "steps": 100},
     "SST-2, int4, qrge2, 200 steps": {"task": "sst2", "weights": "int4", "method": "qrge2", "steps": 200},
 }
 

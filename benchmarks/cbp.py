@@ -8,8 +8,9 @@ DOMAINS = {
     "commonsense": (["commonsense_qa", "arc_easy", "piqa"], "copa", None, 16),
     "medical": (["medmcqa", "mmlu_medical", "pubmedqa"], "medical_questions_pairs", None, 16),
 }
-BUDGETS = {"financial": 300, "commonsense": 150, "medical": 150}
-WAYS = ("zero-shot", "z0", "tuned", "plain CMA-ES", "public data", "BBT")
+BUDGETS = {"financial": 300, "commonsense": 100, "medical": 100}
+SHORTER_STAGE_ONE = {"commonsense": {"max_steps": 80}, "medical": {"max_steps": 80}}
+WAYS = ("zero-shot", "z0", "tuned", "public data", "BBT")
 
 
 def main() -> None:
@@ -18,7 +19,7 @@ def main() -> None:
     for domain, (tasks, held_out, public, batch_size) in DOMAINS.items():
         if suite.wants(domain):
             folder = str(suite.options.results / f"generator-{domain}")
-            suite.run("prompting.stage_one", tasks=tasks, folder=folder)
+            suite.run("prompting.stage_one", tasks=tasks, folder=folder, **SHORTER_STAGE_ONE.get(domain, {}))
             run = {
                 "folder": folder,
                 "task": held_out,

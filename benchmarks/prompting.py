@@ -38,9 +38,12 @@ def rows_of(task: str, split: str) -> list[dict[str, Any]]:
     return read_table(Path(os.environ["QUZO_DATA"], task, f"{split}.jsonl")).rows
 
 
-def stage_one(device: str, tasks: list[str], folder: str) -> Result:
+def stage_one(device: str, tasks: list[str], folder: str, **options: Any) -> Result:
     start, data = time.perf_counter(), [(rows_of(task, "train"), TaskOptions(**recipe(task))) for task in tasks]
-    return {**pretrain(SMALL, data, folder, overwrite=True, quiet=True), "seconds": time.perf_counter() - start}
+    return {
+        **pretrain(SMALL, data, folder, overwrite=True, quiet=True, **options),
+        "seconds": time.perf_counter() - start,
+    }
 
 
 def stage_two(
@@ -66,7 +69,7 @@ def stage_two(
         }
     settings |= {
         "budget": 0 if way in ("zero-shot", "z0") else budget,
-        "search": "cma" if way in ("BBT", "plain CMA-ES") else "guided",
+        "search": "cma" if way == "BBT" else "guided",
     }
     with tempfile.TemporaryDirectory() as vector:
         start = time.perf_counter()

@@ -19,7 +19,9 @@ def read_rows(device: str, rows: int) -> Result:
     tickets = HERE.parent / "examples/data/tickets.csv"
     prepare(tickets)  # loads the libraries and the tokenizer
     table = read_table(tickets)
-    table.rows = [row | {"message": f"{row['message']} Order {n}."} for n in range(rows) for row in [table.rows[n % 360]]]
+    table.rows = [
+        row | {"message": f"{row['message']} Order {n}."} for n in range(rows) for row in [table.rows[n % 360]]
+    ]
     with tempfile.TemporaryDirectory() as folder:
         write_table(table, Path(folder, "rows.csv"))
         start, before = time.perf_counter(), psutil.Process().memory_info().rss

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 
 import pytest
-
 from processes import ROOT, run_python
 from tiny import save_tiny
 
@@ -22,7 +21,9 @@ print("kernel built:", cpu_kernel._library() is not None)
 
 @pytest.fixture
 def source(tmp_path):
-    shutil.copytree(ROOT / "src", tmp_path / "source/src", ignore=shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__"))
+    shutil.copytree(
+        ROOT / "src", tmp_path / "source/src", ignore=shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
+    )
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path / "source")
     return tmp_path / "source"

@@ -38,6 +38,11 @@ def test_an_adapter_below_half_a_step_of_int4_is_not_rounded_away():
     assert float((change * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.2)
 
 
+def test_pefts_own_merge_raises_where_it_would_drop_the_adapter():
+    with pytest.raises(QuZOError, match="merge_adapter"):
+        with_lora().merge_and_unload()
+
+
 def test_a_prompt_cannot_be_merged():
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(QuZOError, match="Keep the adapter"):

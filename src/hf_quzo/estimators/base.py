@@ -21,6 +21,7 @@ Loss = Callable[[], Tensor]
 Measurement = dict[str, Tensor]
 
 DENSE_RANK = 8
+RELATIVE_RATE = 0.01  # of the RMS of the weights
 
 
 class Unsupported(QuZOError):
@@ -59,7 +60,7 @@ class Estimator(ABC):
     Attributes:
         targets: What is being tuned.
         state: Numbers and small tensors to carry from step to step. They are saved with each checkpoint.
-        learning_rate: The default rate.
+        learning_rate: The default rate. Unless a subclass sets one, a hundredth of `weight_size`.
         weight_size: The typical RMS of the model's weights, from which to derive step sizes.
     """
 
@@ -74,6 +75,8 @@ class Estimator(ABC):
         """Called before training. Raises `Unsupported` if the model does not suit."""
         self.settings, self.weight_size = settings, selection.weight_size(model)
         self._model = model
+        if not hasattr(type(self), "learning_rate") and "learning_rate" not in vars(self):
+            self.learning_rate = RELATIVE_RATE * self.weight_size
         self.state: dict[str, Any] = {}
         self.targets = self.find_targets(model)
 

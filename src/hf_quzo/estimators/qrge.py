@@ -15,8 +15,7 @@ from hf_quzo.quant.randomness import Stream
 
 logger = logging.getLogger(__name__)
 
-RELATIVE_RATE = 0.01  # of the RMS of the weights
-RELATIVE_PERTURBATION = 0.01
+RELATIVE_PERTURBATION = 0.01  # of the RMS of the weights
 DEFAULT_BITS = 4
 MEMORY = 0.9
 FLAT_STEPS_BEFORE_WARNING = 10
@@ -30,7 +29,6 @@ class DirectionEstimator(Estimator):
 
     def attach(self, model: nn.Module, settings: Settings) -> None:
         super().attach(model, settings)
-        self.learning_rate = RELATIVE_RATE * self.weight_size
         self.epsilon = settings.perturbation_scale or RELATIVE_PERTURBATION * self.weight_size
         self.queries = settings.num_perturbations or 1
 
@@ -55,10 +53,10 @@ class DirectionEstimator(Estimator):
     def updates(
         self, measurements: list[Measurement], step: Step, learning_rate: float
     ) -> Iterator[tuple[Target, Dense]]:
-        slopes = sum(measurement["slopes"].double().cpu() for measurement in measurements)
-        if size := self._running_rms(float(torch.as_tensor(slopes).square().mean())):
+        slopes = torch.stack([measurement["slopes"].cpu().double() for measurement in measurements]).sum(0)
+        if size := self._running_rms(float(slopes.square().mean())):
             for target in self.targets:
-                gradient = self.gradient(target, torch.as_tensor(slopes).tolist(), step)
+                gradient = self.gradient(target, slopes.tolist(), step)
                 yield target, Dense(gradient.values, -learning_rate / size * gradient.scale)
 
     def gradient(self, target: Target, slopes: list[float], step: Step) -> Dense:

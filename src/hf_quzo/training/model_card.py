@@ -70,8 +70,8 @@ def _scores(trainer: Any) -> dict[str, Any]:
     latest = {
         k: v for e in evaluations[-1:] for k, v in e.items() if k.startswith("eval_") and not k.endswith(_TIMINGS)
     }
-    losses = [entry.get("loss", entry.get("train_loss")) for entry in history if entry.keys() & {"loss", "train_loss"}]
-    return (trainer.model_card_scores or latest) | ({"training loss": losses[-1]} if losses else {})
+    losses = [entry["loss"] for entry in history if "loss" in entry]
+    return (trainer.model_card_scores or latest) | ({"last training loss": losses[-1]} if losses else {})
 
 
 def _table(title: str, values: dict[str, Any]) -> str:

@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tqdm.auto import tqdm
@@ -30,6 +32,18 @@ class Console:
             mininterval=interval,
             maxinterval=_SECONDS_BETWEEN_LOG_LINES,
         )
+
+
+@contextmanager
+def without_library_bars() -> Iterator[None]:
+    """transformers draws a bar for every load and save, which would break ours up. Downloads keep theirs."""
+    from transformers.utils import logging
+
+    previous = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)
 
 
 def printable(text: str) -> str:

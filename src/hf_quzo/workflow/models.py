@@ -9,6 +9,7 @@ from typing import Any
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Task, load_task
 from hf_quzo.tasks.storage import TASK_FILE
+from hf_quzo.workflow.console import without_library_bars
 from hf_quzo.workflow.output import RESULTS_FILE
 
 DEFAULT_BATCH_SIZE = 16
@@ -19,7 +20,7 @@ def open_model(model: str, *, use_cpu: bool = False, **loading: Any) -> Any:
 
     from hf_quzo.quant import load_model
 
-    with _explaining(model):
+    with _explaining(model), without_library_bars():
         loaded = load_model(model, **loading)
     return loaded.to("cuda") if torch.cuda.is_available() and not use_cpu else loaded
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_quzo.tasks import save_task
 from hf_quzo.tasks.metrics import Scores, compare
-from hf_quzo.workflow.console import Console, duration
+from hf_quzo.workflow.console import Console, duration, without_library_bars
 from hf_quzo.workflow.job import Job, TaskTrainer
 from hf_quzo.workflow.memory import peak_memory_bytes
 from hf_quzo.workflow.models import open_model
@@ -20,6 +20,7 @@ _RESULTS_VERSION = 1
 _TIME_MARGIN = 0.9  # steps vary, and the final rounding takes time too
 
 
+@without_library_bars()
 def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Console) -> dict[str, Any]:
     seconds = math.inf if max_minutes is None else 60 * max_minutes
     folder.begin(folder.record.get("steps") or _fit_steps(job, seconds, console))

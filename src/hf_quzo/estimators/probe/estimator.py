@@ -1,6 +1,5 @@
 """Puts a probing pass and the step that follows from it behind the `Estimator` interface."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import Estimator, Loss, Measurement, Step, Unsupported
 from hf_quzo.estimators.probe import solving
 from hf_quzo.estimators.probe.blocks import find_blocks, locate_scored
+from hf_quzo.estimators.probe.estimates import estimate, joined
 from hf_quzo.estimators.probe.head import head_changes
 from hf_quzo.estimators.probe.layers import head_targets, probed_targets, residual_writers
 from hf_quzo.estimators.probe.observation import Observation, observe
@@ -21,6 +21,8 @@ from hf_quzo.quant.linear import quantized_layers
 from hf_quzo.quant.structure import without_peft
 
 SMALLEST_RATE = 0.01
+SEGMENTS = 2  # the writers of each stretch of blocks share their perturbation
+CENTRING = 0.7
 CALIBRATED_TOKENS = 4
 LARGEST_GAIN = 2.0
 WEAKEST_DIRECT_PATH = 0.3
@@ -35,9 +37,6 @@ class Probe(Estimator):
 
     learning_rate = 2.0
     settling = 0.5
-    segments = 2  # the writers of each stretch of blocks share their perturbation
-    own_share, pooled_share, direct_share = 1.5, 0.3, 0.2
-    centring = 0.7
 
     def find_targets(self, model: nn.Module) -> list[Target]:
         self.blocks = find_blocks(model)
@@ -49,9 +48,7 @@ class Probe(Estimator):
         layers = probed_targets(model, self.blocks, writers, self.settings, depth)
         self._heads = head_targets(model)
         sharing = [target.name for target in layers if target.module in writers]
-        self._noise_of = {
-            name: f"segment {index * self.segments // len(sharing)}" for index, name in enumerate(sharing)
-        }
+        self._noise_of = {name: f"segment {index * SEGMENTS // len(sharing)}" for index, name in enumerate(sharing)}
         half_precision = inner.dtype.itemsize < 4
         self.epsilon = self.settings.perturbation_scale or (0.03 if half_precision else 0.01)
         self.copies = self.settings.num_perturbations or 16
@@ -145,85 +142,45 @@ class Probe(Estimator):
         if not parts or not any(part["gradients"].any() for part in parts):
             return
         fall = learning_rate * abs(sum(float(part["loss"]) for part in measurements))
-        yield from self._layer_changes(parts, step, learning_rate, fall)
+        if self.layers:
+            yield from self._layer_changes(parts, step, learning_rate, fall)
         heads = list(self._head_layers().values())
         for index, targets in enumerate(heads):
-            inputs, gradients = (
-                _joined(parts, f"head {name} {index}", targets[0].device) for name in ("inputs", "gradients")
-            )
+            inputs = joined(parts, f"head inputs {index}", targets[0].device)
+            gradients = joined(parts, f"head gradients {index}", targets[0].device)
             if len(inputs):
-                yield from head_changes(
-                    targets, inputs, gradients, targets is heads[-1], fall, learning_rate, self.state
-                )
+                last = targets is heads[-1]
+                yield from head_changes(targets, inputs, gradients, last, fall, learning_rate, self.state)
 
     def _layer_changes(
         self, parts: list[Measurement], step: Step, rate: float, fall: float
     ) -> Iterator[tuple[Target, LowRank]]:
-        if not (layers := self.layers):
-            return
-        sizes = torch.stack([part["sizes"] for part in parts]).mean(0).tolist()
+        layers, sizes = self.layers, torch.stack([part["sizes"] for part in parts]).mean(0).tolist()
         direct = [size * self.state.get("direct", {}).get(t.name, 0.0) for t, size in zip(layers, sizes, strict=True)]
-        mixing, along_stream, directions = self._estimates(parts, direct, rate, fall, layers[-1].device)
-        damping, learnt = (
-            self.damping * directions * min(max(len(mixing) / 16, 1), 8),
-            [len(p["gradients"]) for p in parts],
-        )
-        mixed: tuple[str, Tensor] | None = None
+        found = estimate(parts, direct, fall, self.longest_step * rate, layers[-1].device)
+        # With many tokens and many directions, a light damping would learn each token by heart.
+        tokens = len(found.mixing)
+        damping = self.damping * found.directions * min(max(tokens / 16, 1), 8)
+        noise, mixed = None, torch.empty(0)
         for index, target in enumerate(layers):
-            if mixed is None or mixed[0] != self._noise_of.get(target.name):
-                signs = [
-                    self.signs(target, replace(step, share=int(p["share"])), p["responses"][..., 0].numel())
-                    for p in parts
-                ]
-                mixed = (
-                    self._noise_of.get(target.name, target.name),
-                    mixing.to(target.device) @ torch.cat(signs).float(),
-                )
-            change = mixed[1].to(target.device)
-            change = change + direct[index] * along_stream.to(target.device) if direct[index] else change
+            if noise != (noise := self._noise_of.get(target.name, target.name)):
+                mixed = found.mixing.to(target.device) @ self._all_signs(target, parts, step)
+            change = mixed.to(target.device)
+            change = change + direct[index] * found.along_stream.to(target.device) if direct[index] else change
             if f"inputs {index}" in parts[0]:  # otherwise it has the same inputs as the layer before
-                samples = [part[f"inputs {index}"].to(target.device) for part in parts]
-                ordered = [s[:n] for s, n in zip(samples, learnt, strict=True)] + [
-                    s[n:] for s, n in zip(samples, learnt, strict=True)
-                ]
-                solved = solving.ridge(torch.cat(ordered).float(), len(mixing), damping, self.centring)
+                solved = solving.ridge(_inputs(parts, index, target.device), tokens, damping, CENTRING)
             yield target, LowRank(-sizes[index] * change.T, *solved)
 
-    def _estimates(
-        self, parts: list[Measurement], direct: list[float], rate: float, fall: float, device: torch.device
-    ) -> tuple[Tensor, Tensor, float]:
-        """How much of each copy's ξ each token takes, its step along the stream, and the gradients' effective rank.
-
-        Each estimate gets a Polyak step, aimed at its share of the `fall` in loss, within a limit on its length.
-        """
-        gradients, responses = _joined(parts, "gradients", device), _joined(parts, "responses", device)
-        energy, limit = sum(float(part["energy"]) for part in parts), self.longest_step * rate
-        owners, start = [], 0
-        for part in parts:
-            owners.append(start + torch.arange(len(part["responses"]), device=device) % len(part["gradients"]))
-            start += len(part["gradients"])
-
-        def scaled(slopes: Tensor, share: float, tokens: Tensor, curvature: float, length: float) -> Tensor:
-            covered = float(tokens.square().sum()) / energy  # how much of the loss these tokens stand for
-            return slopes * min(share * fall * covered / (curvature + solving.TINY), limit / (length + solving.TINY))
-
-        own, copies = solving.own_slopes(gradients, responses, torch.cat(owners))
-        means = own / copies.clamp(min=1)[:, None]
-        length = float(means.norm()) / math.sqrt(int(copies.count_nonzero()))
-        mixing = scaled(means, self.own_share, gradients[copies > 0], float((own * means).sum()), length)
-
-        pooled, curvature, directions = solving.flattened(solving.pooled_slopes(gradients, responses))
-        mixing += scaled(pooled, self.pooled_share, gradients, curvature, float(pooled.norm()) / math.sqrt(len(pooled)))
-
-        along, curvature, _ = solving.flattened(gradients)
-        reach = sum(size**2 for size in direct)
-        length = float(along.square().mean().sqrt()) * math.sqrt(reach / len(direct))
-        return mixing, scaled(along, self.direct_share, gradients, curvature * reach, length), directions
+    def _all_signs(self, target: Target, parts: list[Measurement], step: Step) -> Tensor:
+        shares = ((replace(step, share=int(part["share"])), part["responses"][..., 0].numel()) for part in parts)
+        return torch.cat([self.signs(target, share, count) for share, count in shares]).float()
 
     def _head_layers(self) -> dict[nn.Module, list[Target]]:
         modules = dict.fromkeys(target.module for target in self._heads)
         return {module: [target for target in self._heads if target.module is module] for module in modules}
 
 
-def _joined(parts: list[Measurement], name: str, device: torch.device) -> Tensor:
-    return torch.cat([part[name].to(device) for part in parts])
+def _inputs(parts: list[Measurement], layer: int, device: torch.device) -> Tensor:
+    """Every share's learnt tokens, and then every share's spared ones."""
+    halves = [part[f"inputs {layer}"].to(device).tensor_split([len(part["gradients"])]) for part in parts]
+    return torch.cat([learnt for learnt, _ in halves] + [spared for _, spared in halves]).float()
