@@ -76,6 +76,8 @@ def test_a_checkpoint_with_gathered_updates_opens_as_a_model(tmp_path):
     opened = load_model(tmp_path / "checkpoint-3")
     assert any("pending" in name for name in opened.state_dict())
     assert torch.equal(logits_of(opened), seen[0])
+    trained(tmp_path / "next", model=opened, target_modules=["up_proj"])
+    assert not any("pending" in name for name in opened.state_dict())
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])

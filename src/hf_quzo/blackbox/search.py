@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from hf_quzo.blackbox.protocol import DECIMALS, LARGEST_VALUE, Vector
 
 SCORE_SPREAD = 0.25  # nats between a population's scores: well above their noise, and still nearly linear
 LONGEST_MOVE = 3.0  # in units of one member's distance from the mean
-CAUTION = 0.01
+REMEMBERED_BATCHES = 32
+CAUTION = 1.0  # the price of a move, against the summed loss of a batch
 
 
 def cross_entropy(scores: np.ndarray, golds: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
@@ -35,6 +36,27 @@ def _contained() -> Iterator[None]:
         np.random.set_state(state)
 
 
+class _LinearModel(NamedTuple):
+    """Rows' scores as the population's mean, plus a mix of each member's (rows, candidates) change."""
+
+    centre: np.ndarray
+    changes: np.ndarray
+    golds: np.ndarray
+    weights: np.ndarray
+
+    def best_mix(self, caution: float) -> np.ndarray:
+        from scipy.optimize import minimize
+
+        price = caution * (self.weights**2).sum() / self.weights.sum() ** 2  # over the effective number of rows
+
+        def penalised(mix: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, gradient = cross_entropy(self.centre + np.tensordot(mix, self.changes, 1), self.golds, self.weights)
+            return loss + price * mix @ mix, np.tensordot(self.changes, gradient, 2) + 2 * price * mix
+
+        mix = minimize(penalised, np.zeros(len(self.changes)), jac=True, method="L-BFGS-B").x
+        return mix * min(1.0, LONGEST_MOVE / (np.linalg.norm(mix) + 1e-12))
+
+
 class Search:
     """CMA-ES. When `guided`, its mean then moves to the best point of a linear model of every row's scores.
 
@@ -42,7 +64,9 @@ class Search:
     """
 
     @_contained()
-    def __init__(self, z0: Vector, step_size: float, population: int, seed: int, guided: bool) -> None:
+    def __init__(
+        self, z0: Vector, step_size: float, population: int, seed: int, guided: bool, same_candidates: bool = False
+    ) -> None:
         import cma  # slow to import
 
         chance = np.random.default_rng(seed)  # cma's own seeding reads 0 as the clock
@@ -50,6 +74,7 @@ class Search:
         options |= {"verbose": -9, "verb_log": 0, "CMA_mirrors": 0} | ({"AdaptSigma": False} if guided else {})
         self._strategy: Any = cma.CMAEvolutionStrategy(z0, step_size, options)
         self._guided, self._asked = guided, list[np.ndarray]()
+        self._same_candidates, self._earlier = same_candidates, list[tuple[np.ndarray, np.ndarray, np.ndarray]]()
 
     @property
     def best_guess(self) -> Vector:
@@ -70,25 +95,21 @@ class Search:
             real = np.isfinite(scores[0])
             changes = np.where(real, scores, 0) - np.where(real, scores, 0).mean(0)
             changes = real * (changes - changes.sum(2, keepdims=True) / real.sum(1, keepdims=True))
-            # Each batch is new, so later ones, like later terms of a mean, should count for less.
-            mix = _best_mix(scores.mean(0), changes, golds, weights, CAUTION * (1 + strategy.countiter / 4))
+            model = _LinearModel(scores.mean(0), changes, golds, weights)
+            model = self._with_earlier_rows(model) if self._same_candidates else model
+            mix = model.best_mix(CAUTION * (1 + strategy.countiter / 8))  # later batches should count for less
             strategy.mean = start + mix @ (members - members.mean(0))
             strategy.sigma *= np.clip(SCORE_SPREAD / (np.sqrt((changes[:, real] ** 2).mean()) + 1e-12), 0.5, 2)
             strategy.sigma = min(strategy.sigma, 30.0)
         return float(np.mean(losses))
 
-
-def _best_mix(
-    centre: np.ndarray, changes: np.ndarray, golds: np.ndarray, weights: np.ndarray, caution: float
-) -> np.ndarray:
-    from scipy.optimize import minimize
-
-    def penalised(mix: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, gradient = cross_entropy(centre + np.tensordot(mix, changes, 1), golds, weights)
-        return loss + caution * mix @ mix, np.tensordot(changes, gradient, 2) + 2 * caution * mix
-
-    mix = minimize(penalised, np.zeros(len(changes)), jac=True, method="L-BFGS-B").x
-    return mix * min(1.0, LONGEST_MOVE / (np.linalg.norm(mix) + 1e-12))
+    def _with_earlier_rows(self, model: _LinearModel) -> _LinearModel:
+        """A vector mostly raises or lowers a class for all rows alike, so every row seen so far can judge that part."""
+        level, shared = model.centre.mean(0), model.changes.mean(1, keepdims=True)
+        earlier = [_LinearModel(level + own, shared.repeat(len(own), 1), *truth) for own, *truth in self._earlier]
+        self._earlier = [*self._earlier[-REMEMBERED_BATCHES:], (model.centre - level, model.golds, model.weights)]
+        centres, changes, golds, weights = zip(model, *earlier, strict=True)
+        return _LinearModel(np.vstack(centres), np.concatenate(changes, 1), np.hstack(golds), np.hstack(weights))
 
 
 def _as_sent(values: np.ndarray) -> Vector:

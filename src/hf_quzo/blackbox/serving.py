@@ -54,6 +54,7 @@ def serve(
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
         raise QuZOError(f"Cannot listen on {host}, port {port} ({error}). Give another --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     print(f"Serving on {'https' if tls_cert else 'http'}://{host}:{listener.getsockname()[1]}", flush=True)
     config = uvicorn.Config(app, ssl_certfile=tls_cert, ssl_keyfile=tls_key, access_log=False, log_level="warning")
     uvicorn.Server(config).run([listener])

@@ -157,7 +157,9 @@ class CBPTuner:
         def truth(batch: list[Example]) -> tuple[np.ndarray, np.ndarray]:
             return np.array([e.gold for e in batch]), np.array([1 / counts[e.gold] if balance else 1.0 for e in batch])
 
-        search = Search(requests.info["z0"], config.step_size, population, config.seed, config.search == "guided")
+        search = Search(
+            requests.info["z0"], config.step_size, population, config.seed, config.search == "guided", balance
+        )
         with self.console.bar("Searching", generations * population + checks, "evaluation") as bar:
 
             def evaluate(vector: Vector, batch: list[Example]) -> np.ndarray:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -18,6 +19,8 @@ Patterns = str | Sequence[str] | None
 PENDING_SHARE = 0.05
 PENDING_ALLOWANCE = 2**25  # bytes that even a small model may use
 FEW_VALUES_BOOST = 10.0  # a prompt or a vector has so few values that each can take much longer steps
+
+_weight_sizes: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
 
 
 def has_adapter(model: nn.Module) -> bool:
@@ -94,7 +97,13 @@ def _unit(model: nn.Module, name: str, parameter: nn.Parameter, weights: float) 
 
 
 def weight_size(model: nn.Module) -> float:
-    """The typical RMS of a weight matrix, to one significant figure so that training hardly ever changes it."""
+    """The typical RMS of a weight matrix. It is taken once, so that restoring a checkpoint does not change it."""
+    if model not in _weight_sizes:
+        _weight_sizes[model] = _typical_rms(model)
+    return _weight_sizes[model]
+
+
+def _typical_rms(model: nn.Module) -> float:
     matrices: Iterable[Tensor] = (
         layer.matrix.dequantize(slice(0, min(64, layer.out_features))) for layer in quantized_layers(model).values()
     )

@@ -10,8 +10,9 @@ import torch
 
 from hf_quzo.errors import check_format_version
 from hf_quzo.estimators import Estimator, Measurement, Step, Target
-from hf_quzo.estimators.targets import GatheredTarget
-from hf_quzo.quant.linear import QuantLinear
+from hf_quzo.estimators.selection import has_adapter
+from hf_quzo.estimators.targets import CodesTarget, GatheredTarget
+from hf_quzo.quant.linear import QuantLinear, quantized_layers
 from hf_quzo.quant.randomness import Stream
 from hf_quzo.quant.update import Tally
 from hf_quzo.training import replicas
@@ -64,10 +65,12 @@ class QuZOOptimizer(torch.optim.Optimizer):
         self.seconds += time.perf_counter() - started
 
     @torch.no_grad()
-    def finish(self) -> None:
-        """Round in all that is still gathered, so that the model is codes alone."""
+    def finish(self, model: torch.nn.Module) -> None:
+        """Round in all that is still gathered, by this run or by one before it, so that the model is codes alone."""
         started = time.perf_counter()
         self._finish(self._targets)
+        if not has_adapter(model):
+            self._finish([CodesTarget(name, layer) for name, layer in quantized_layers(model).items()])
         self.seconds += time.perf_counter() - started
 
     def take_report(self) -> dict[str, float]:

@@ -136,6 +136,7 @@ class QuZOTrainer(SavingTrainer):
             del self.accelerator.prepare_model
         if getattr(self.optimizer, "optimizer", None) is not self._optimizer:
             raise QuZOError(_NO_FOREIGN_OPTIMIZER)
+        self.optimizer.optimizer.measurements = []  # left by a step that ran out of memory
         return prepared
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
@@ -215,7 +216,7 @@ class QuZOTrainer(SavingTrainer):
 
     def _finish_rounding(self) -> None:
         assert self._optimizer is not None
-        self._optimizer.finish()
+        self._optimizer.finish(self.model)
         replicas.check_alike(self.model, "after training. Use machines of one kind")
 
 

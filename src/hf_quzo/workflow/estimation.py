@@ -45,8 +45,10 @@ def estimate(
         sequences = sum(len(row.answers) or 1 for row in every) / len(every)
     config = make_config(settings)
     batch = round(config.per_device_train_batch_size * sequences)
-    results: dict[str, Any] = {"peak_memory_bytes": foreseen_peak(open_config(model), config.weights, batch * length)}
-    console.say(f"Memory    about {gibibytes(results['peak_memory_bytes'])} for {batch} sequences of {length} tokens")
+    generated = batch * getattr(rows and rows.task, "max_new_tokens", 0)
+    peak = foreseen_peak(open_config(model), config.weights, batch * length, generated)
+    results: dict[str, Any] = {"peak_memory_bytes": peak}
+    console.say(f"Memory    about {gibibytes(peak)} for {batch} sequences of {length} tokens")
     if job is None:
         console.say("Time      add --data to measure it")
     elif not no_trial:

@@ -15,8 +15,8 @@ from hf_quzo.quant.structure import block_layers
 WORKING_MEMORY = 200 * 2**20  # plotting, metrics, loading and what the allocator holds back
 
 
-def foreseen_peak(config: Any, weights: str | None, tokens: int) -> int:
-    """For a batch of this many tokens, padding included. On a CPU it counts the libraries too."""
+def foreseen_peak(config: Any, weights: str | None, tokens: int, generated: int = 0) -> int:
+    """For a batch of `tokens`, padding included, that may go on to generate more. On a CPU, libraries count too."""
     saved = getattr(config, "quantization_config", None) or {}
     grid = grid_named(weights or saved.get("weights", "int8"))
     size = ((None if saved else default_dtype(config)) or config.dtype or torch.float32).itemsize
@@ -29,8 +29,11 @@ def foreseen_peak(config: Any, weights: str | None, tokens: int) -> int:
     codes = quantized * (grid.bits / 8 + 2 * size / 128 * grid.affine)
     widest, width = max(map(max, shapes)), model.get_input_embeddings().weight.shape[1]
     activations = 4 * tokens * (4 * widest + 6 * width)
+    text = config.get_text_config()
+    key_share = (getattr(text, "num_key_value_heads", None) or text.num_attention_heads) / text.num_attention_heads
+    cache = 2 * text.num_hidden_layers * width * key_share * size * (tokens + generated) if generated else 0
     libraries = 0 if torch.cuda.is_available() else psutil.Process().memory_info().rss + WORKING_MEMORY
-    return int(codes + floats * size + activations + libraries)
+    return int(codes + floats * size + activations + cache + libraries)
 
 
 def peak_memory_bytes() -> int:
