@@ -12,7 +12,7 @@ DOMAINS: dict[str, tuple[list[str], dict[str, Any], str, str | None]] = {
     "medical": (["medmcqa", "mmlu_medical", "pubmedqa"], SHORT, "medical_questions_pairs", None),
 }
 WAYS = ("zero-shot", "z0", "tuned", "public data", "BBT")
-COMPARED, LONGER = {"budget": 100, "batch_size": 16}, {"budget": 300, "batch_size": 32}
+COMPARED = {"budget": 100, "batch_size": 16}
 
 
 def main() -> None:
@@ -25,9 +25,6 @@ def main() -> None:
         suite.run("prompting.stage_one", tasks=tasks, folder=run["folder"], **options)
         results = suite.run_all("prompting.stage_two", [run | COMPARED | {"way": way} for way in WAYS])
         print_row(held_out, f"{1 / results[0]['classes']:.1%}", *(f"{r['balanced_accuracy']:.1%}" for r in results))
-        if domain == "financial":
-            longer = suite.run("prompting.stage_two", **run, **LONGER, way="tuned")
-            print_row(f"{LONGER}, {longer['seconds']:.0f} s", "", "", "", f"{longer['balanced_accuracy']:.1%}", "", "")
 
 
 if __name__ == "__main__":

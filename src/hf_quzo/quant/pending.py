@@ -9,7 +9,7 @@ from hf_quzo.quant.randomness import Stream
 from hf_quzo.quant.update import Tally, add_to_codes
 
 COLUMNS_AT_ONCE = 16
-WEIGHTS_AT_ONCE = 2**21
+WEIGHTS_AT_ONCE = 2**20
 DAMPING = 0.1
 
 
@@ -40,7 +40,7 @@ def round_pending(layer: QuantLinear, inputs: Tensor | None, stream: Stream) -> 
         return add_to_codes(codes, lambda rows: left[rows] @ right, stream)
     inputs = inputs.to(right)
     gains, tally = _feedback_gains(inputs), Tally()
-    for rows in codes.tiles(WEIGHTS_AT_ONCE):
+    for rows in codes.tiles(max(WEIGHTS_AT_ONCE, len(left) * right.shape[1] // 32)):
         tally += _round_with_feedback(codes, rows, left[rows] @ right, inputs, gains, stream)
     return tally
 
