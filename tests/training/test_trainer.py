@@ -120,7 +120,7 @@ def test_a_streaming_data_set_trains(tmp_path):
 
 def test_an_id_plain_arguments_and_model_init_are_taken(tmp_path):
     folder = save_tiny("llama", tmp_path / "base")
-    plain = hf.TrainingArguments(tmp_path, max_steps=2, report_to="none", bf16=True, use_cpu=True)
+    plain = hf.TrainingArguments(tmp_path, max_steps=2, logging_steps=1, report_to="none", bf16=True, use_cpu=True)
     by_id = QuZOTrainer(folder, plain, train_dataset=rows())
     by_init = QuZOTrainer(args=config(tmp_path, weights="int4"), model_init=lambda: tiny_model(), train_dataset=rows())
     for trainer in (by_id, by_init):

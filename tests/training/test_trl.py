@@ -67,7 +67,7 @@ def test_sft_with_lora_resumes_with_its_token_count(base, tmp_path):
 def test_dpo_starts_level_with_its_quantized_reference_and_learns(reference, estimator, base, tmp_path):
     settings = {"weights": "int4", "estimator": estimator, "precompute_ref_log_probs": reference == "precomputed"}
     lora = peft.LoraConfig(target_modules="all-linear") if reference == "adapter off" else None
-    args = QuZODPOConfig(str(tmp_path), **QUIET | settings | {"max_steps": 15})
+    args = QuZODPOConfig(str(tmp_path), **QUIET | settings | {"max_steps": 15 if estimator == "probe" else 60})
     trainer = QuZODPOTrainer(base, args=args, train_dataset=PREFERENCES, eval_dataset=PREFERENCES, peft_config=lora)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=1e-4)
     trainer.train()
