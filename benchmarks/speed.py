@@ -41,7 +41,7 @@ def plot(curves: dict[str, Curves], path: Path) -> None:
             axes.plot([seconds for seconds, _ in points], [100 * score for _, score in points], style, label=name)
         axes.set(title=f"{TASKS[task]}, SmolLM2-135M", xlabel="seconds of training", ylabel="accuracy, %")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="lower center")
+        axes.legend(edgecolor="grey")
     figure.savefig(path, dpi=110)
 
 
