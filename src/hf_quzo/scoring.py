@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.quant.linear import only_tokens
-from hf_quzo.quant.structure import body_of, is_peft, without_peft
+from hf_quzo.quant.structure import body_of, has_prompt, without_peft
 
 LOGITS_AT_ONCE = 2**21
 STATISTICS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
@@ -87,8 +87,7 @@ def hidden_and_head(
     arguments: dict[str, Any] = {key: value.to(device) for key, value in inputs.items()}
     if "use_cache" in inspect.signature(body.forward).parameters:
         arguments["use_cache"] = False
-    has_prompt = is_peft(model) and model.active_peft_config.is_prompt_learning  # type: ignore[union-attr]
-    padding = None if two_stacks or has_prompt else arguments.get("attention_mask")
+    padding = None if two_stacks or has_prompt(model) else arguments.get("attention_mask")
     announcement = _scored.set((rows, positions))
     try:
         with only_tokens(padding), _stopping_after(body) as outputs:

@@ -15,6 +15,7 @@ from hf_quzo.quant.codes import GRIDS, Codes
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.pending import round_pending, truncated_sum
 from hf_quzo.quant.randomness import Stream
+from hf_quzo.quant.rounding import round_integer
 from hf_quzo.quant.update import Tally, add_to_codes
 
 
@@ -217,5 +218,5 @@ def store(parameter: nn.Parameter, value: Tensor, stream: Stream) -> None:
     if parameter.dtype.itemsize == 2:
         spacing = torch.exp2(torch.frexp(value).exponent - 1.0) * torch.finfo(parameter.dtype).eps
         steps = value / spacing
-        value = (steps.floor() + (steps - steps.floor() + stream.uniform(value.shape)).floor()) * spacing
+        value = (steps.floor() + round_integer(steps - steps.floor(), stream.uniform(value.shape))) * spacing
     parameter.data.copy_(value.where(value.isfinite(), parameter.data))

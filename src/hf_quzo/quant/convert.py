@@ -53,10 +53,6 @@ def foreign_method(model: nn.Module) -> str | None:
     return None if method in (None, METHOD, "quanto") else str(method)
 
 
-def is_quantized(model: nn.Module) -> bool:
-    return bool(quantized_layers(model) or _quanto_layers(model) or foreign_method(model))
-
-
 def _quanto_layers(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if hasattr(module, "weight_qtype")]
 

@@ -16,6 +16,11 @@ def is_peft(model: nn.Module) -> bool:
     return hasattr(type(model), "get_base_model")
 
 
+def has_prompt(model: Any) -> bool:
+    """Whether the adapter is virtual tokens or a prefix, rather than weights."""
+    return is_peft(model) and model.active_peft_config.is_prompt_learning
+
+
 def without_peft(model: Any) -> Any:
     return model.get_base_model() if is_peft(model) else model
 

@@ -58,10 +58,7 @@ def move_files(source: Path, folder: Path) -> None:
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise QuZOError(f"{folder} has no {MANIFEST}, so it is not a whole hf_quzo checkpoint. Resume from another.")
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except ValueError:
-        raise QuZOError(f"{folder / MANIFEST} is truncated or damaged. Resume from an earlier checkpoint.") from None
+    manifest = _read_json(folder / MANIFEST)
     check_format_version(manifest.get("format_version"), FORMAT_VERSION, str(folder / MANIFEST))
     for name, size in manifest["files"].items():
         path = folder / name
@@ -72,12 +69,16 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _check_json(path: Path) -> None:
-    """People edit these by hand, so their size says nothing."""
+def _read_json(path: Path) -> Any:
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except ValueError:
         raise QuZOError(f"{path} is truncated or damaged. Resume from an earlier checkpoint.") from None
+
+
+def _check_json(path: Path) -> None:
+    """People edit these by hand, so their size says nothing."""
+    content = _read_json(path)
     if path.name == "config.json" and "quantization_config" in content:
         check_format_version(content["quantization_config"].get("format_version"), RECORD_VERSION, str(path))
     if path.name == adapters.RECORD_NAME:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
-from hf_quzo.quant.structure import body_of, is_peft, without_peft
+from hf_quzo.quant.structure import body_of, has_prompt, without_peft
 from hf_quzo.scoring import token_log_probs
 
 IGNORED = -100
@@ -49,8 +49,7 @@ def sparse_lm_loss(model: Any, inputs: Mapping[str, Any], count: Tensor | int | 
         return None
     if labels is None or "input_ids" not in inputs or inputs.keys() - _TOKEN_INPUTS != {"labels"}:
         return None
-    has_prompt = is_peft(model) and model.active_peft_config.is_prompt_learning
-    if has_prompt or inner.config.is_encoder_decoder or getattr(inner.config, "output_router_logits", False):
+    if has_prompt(model) or inner.config.is_encoder_decoder or getattr(inner.config, "output_router_logits", False):
         return None
     if causal and getattr(inner, "loss_type", None) not in (None, "ForCausalLM"):
         return None

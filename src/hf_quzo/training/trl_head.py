@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from trl.trainer.utils import FusedCausalLMOutput
 
-from hf_quzo.quant.structure import is_peft, without_peft
+from hf_quzo.quant.structure import has_prompt, without_peft
 from hf_quzo.scoring import STATISTICS, chunked_log_probs, hidden_and_head
 from hf_quzo.training.losses import IGNORED
 
@@ -18,7 +18,7 @@ _HARMLESS = {"use_cache", "return_dict", "num_items_in_batch"}
 
 def score_labelled_positions(model: Any) -> None:
     """Calls that we do not know how to serve go to TRL's head as before."""
-    if is_peft(model) and model.active_peft_config.is_prompt_learning:
+    if has_prompt(model):
         return
     inner = without_peft(model)
     fused = inner.forward
