@@ -1,67 +1,70 @@
 """What the default settings reach on each kind of task, on int8 and int4, beside LoRA with AdamW."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from harness import Result, Suite, mean, print_header, print_row
 
 BASE, LARGE = "FacebookAI/roberta-base", "FacebookAI/roberta-large"
-# name: (what is run, its metric, our steps, LoRA's steps, seeds)
-ROWS: dict[str, tuple[dict[str, Any], str, int, int, int]] = {
-    "TREC": ({"task": "trec"}, "accuracy", 120, 40, 3),
-    "SST-2": ({"task": "sst2"}, "accuracy", 120, 40, 1),
-    "financial_phrasebank": ({"task": "financial_phrasebank"}, "accuracy", 120, 40, 1),
-    "RTE": ({"task": "rte"}, "accuracy", 80, 30, 1),
-    "SQuAD, exact match": ({"task": "squad"}, "exact_match", 40, 20, 1),
-    "Alpaca, loss": ({"task": "alpaca"}, "loss", 40, 20, 1),
-    "COPA": ({"task": "copa"}, "accuracy", 60, 30, 1),
-    "ARC-Easy": ({"task": "arc_easy", "rows": 500}, "accuracy", 60, 20, 1),
-    "RoBERTa-large, TREC 16-shot": ({"task": "trec", "model": LARGE, "shots": 16}, "accuracy", 150, 0, 1),
-    "RoBERTa-large, SST-2 16-shot": ({"task": "sst2", "model": LARGE, "shots": 16}, "accuracy", 150, 0, 1),
-    "RoBERTa-base, TREC with a new head": ({"model": BASE}, "accuracy", 150, 60, 1),
-}
-VARIANTS = {
-    "TREC, int4, 500 steps": {"task": "trec", "weights": "int4", "method": "auto", "steps": 500},
-    "TREC, int4, LoRA trained by probe, 120 steps": {
-        "task": "trec",
-        "weights": "int4",
-        "method": "auto",
-        "steps": 120,
-        "peft": "lora",
-    },
-    "SST-2, int8, qrge2, 100 steps": {"task": "sst2", "method": "qrge2", "steps": 100},
-    "SST-2, int4, qrge2, 200 steps": {"task": "sst2", "weights": "int4", "method": "qrge2", "steps": 200},
-}
 
 
-def cell(runs: list[Result], metric: str) -> str:
-    if not runs:
-        return ""
-    score = f"{mean(runs, metric):.3f}" if metric == "loss" else f"{mean(runs, metric):.1%}"
-    return score + f" ({mean(runs, 'seconds'):.0f} s)" * bool(runs[0]["steps"])
+@dataclass
+class Row:
+    name: str
+    run: dict[str, Any]  # the arguments of tuning.tune, or without a task those of tuning.tune_new_head
+    steps: int
+    lora_steps: int = 0
+    seeds: int = 1
+    metric: str = "accuracy"
+    by_gain: bool = False  # judged by its gain over the untuned model, so int4 needs an untuned figure of its own
+    int8_extras: dict[str, Any] = field(default_factory=dict)  # what else to score, for a table that shares this run
+
+    def runs(self, suite: Suite, method: str, **settings: Any) -> list[Result]:
+        steps = {"auto": self.steps, "lora": self.lora_steps}.get(method)
+        if steps == 0 or (steps is None and "task" not in self.run):
+            return []
+        calls = [{"steps": steps, "seed": seed} for seed in range(self.seeds)] if steps else [{}]
+        function = "tuning.tune" if "task" in self.run else "tuning.tune_new_head"
+        return suite.run_all(function, [{**self.run, "method": method, **settings, **call} for call in calls])
+
+    def cell(self, suite: Suite, method: str, **settings: Any) -> str:
+        if not (runs := self.runs(suite, method, **settings)):
+            return ""
+        score = format(mean(runs, self.metric), ".3f" if self.metric == "loss" else ".1%")
+        return score + f" ({mean(runs, 'seconds'):.0f} s)" * bool(runs[0]["steps"])
+
+
+REASONING = {"also": ["arc_easy", "piqa"], "rows": 500}
+ALPACA = Row("Alpaca, loss", {"task": "alpaca"}, 25, 25, metric="loss", by_gain=True, int8_extras=REASONING)
+ROWS = [
+    Row("TREC", {"task": "trec"}, 120, 40),
+    Row("SST-2", {"task": "sst2"}, 100, 40),
+    Row("Financial PhraseBank", {"task": "financial_phrasebank"}, 100, 40),
+    Row("RTE", {"task": "rte"}, 50, 25),
+    Row("SQuAD, exact match", {"task": "squad"}, 30, 30, metric="exact_match"),
+    ALPACA,
+    Row("COPA", {"task": "copa"}, 30, 30, by_gain=True),
+    Row("ARC-Easy", {"task": "arc_easy", "rows": 500}, 20, 20, by_gain=True),
+    Row("RoBERTa-large, TREC 16-shot", {"task": "trec", "model": LARGE, "shots": 16}, 150),
+    Row("RoBERTa-large, SST-2 16-shot", {"task": "sst2", "model": LARGE, "shots": 16}, 150),
+    Row("RoBERTa-base, TREC with a new head", {"model": BASE}, 150, 60),
+]
+LONG_RUN = Row("TREC, 500 steps", {"task": "trec"}, 500)
 
 
 def main() -> None:
     suite = Suite(__doc__)
-    print_header("task", "rows", "steps, ours / LoRA's", "seeds", "untuned", "LoRA", "int8", "int4 untuned", "int4")
-    for name, (run, metric, steps, lora_steps, seeds) in ROWS.items():
-        if not suite.wants(name):
-            continue
-        function, untuned = ("tuning.tune", [{"method": "untuned"}]) if "task" in run else ("tuning.tune_new_head", [])
-        ours = [{"method": "auto", "steps": steps, "seed": seed} for seed in range(seeds)]
-        lora = [{"method": "lora", "steps": lora_steps, "seed": seed} for seed in range(seeds) if lora_steps]
-        columns = [untuned, lora, ours, *([call | {"weights": "int4"} for call in calls] for calls in (untuned, ours))]
-        results = [suite.run_all(function, [run | call for call in calls]) for calls in columns]
-        print_row(
-            name,
-            results[2][0]["rows"],
-            f"{steps} / {lora_steps or '-'}",
-            seeds,
-            *(cell(runs, metric) for runs in results),
-        )
-    print_header("variant", "accuracy")
-    for name, run in VARIANTS.items():
-        if suite.wants(name):
-            print_row(name, cell([suite.run("tuning.tune", **run)], "accuracy"))
+    print_header("task", "steps, ours / LoRA's", "seeds", "untuned", "LoRA", "int8", "int4")
+    for row in (row for row in ROWS if suite.wants(row.name)):
+        cells = [row.cell(suite, "untuned"), row.cell(suite, "lora"), row.cell(suite, "auto", **row.int8_extras)]
+        steps = f"{row.steps} / {row.lora_steps or '-'}"
+        print_row(row.name, steps, row.seeds, *cells, row.cell(suite, "auto", weights="int4"))
+    if suite.wants(LONG_RUN.name):
+        print_row(LONG_RUN.name, "500 / -", 1, "", "", "", LONG_RUN.cell(suite, "auto", weights="int4"))
+    print_header("on int4", "untuned", "LoRA")
+    for row in (row for row in ROWS if row.by_gain and suite.wants(row.name)):
+        lora = row.cell(suite, "lora", weights="int4") if row.metric == "loss" else ""
+        print_row(row.name, row.cell(suite, "untuned", weights="int4"), lora)
 
 
 if __name__ == "__main__":

@@ -1,37 +1,44 @@
 """The QuZO paper's claims, tried on SmolLM2-135M with one seed."""
 
+from typing import Any
+
+from accuracy import ALPACA
 from harness import Suite, print_header, print_row
 
-TREC = {"task": "trec", "steps": 100}
-REASONING = {"task": "alpaca", "also": ["arc_easy", "piqa"], "rows": 500}
+BITS, GRIDS = (8, 4, 2), {"float8": {"weights": "float8"}, "int8": {}, "int4": {"weights": "int4"}}
+DIRECTION_STEPS, GRADIENT_STEPS = 60, 20
 
 
 def main() -> None:
     suite = Suite(__doc__)
 
-    def row(name: str, calls: list[dict[str, object]]) -> None:
+    def trec(name: str, method: str, steps: int, variants: list[dict[str, Any]]) -> None:
+        calls = [{"task": "trec", "method": method, "steps": steps, **variant} for variant in variants]
         print_row(name, *(f"{run['accuracy']:.1%}" for run in suite.run_all("tuning.tune", calls)))
 
     if suite.wants("bits"):
-        print_header("TREC, int8, 100 steps", "8-bit directions", "4-bit", "2-bit")
+        print_header(f"TREC, int8, {DIRECTION_STEPS} steps", *(f"{bits}-bit directions" for bits in BITS))
         for method in ("qrge2", "qrge1"):
-            row(method, [TREC | {"method": method, "perturbation_bits": bits} for bits in (8, 4, 2)])
-        row("mezo (float directions)", [TREC | {"method": "mezo"}])
+            trec(f"`{method}`", method, DIRECTION_STEPS, [{"perturbation_bits": bits} for bits in BITS])
+            moments = suite.run("passes.direction_moments", method=method, bits=BITS)
+            print_row("its stretch, and correlation", *(f"{a:.2f}, {b:.2f}" for a, b in moments.values()))
+        trec("`mezo`, whose directions are float", "mezo", DIRECTION_STEPS, [{}])
     if suite.wants("straight-through"):
-        print_header("TREC", "float8", "int8", "int4")
-        for method, steps in [("ste", 40), ("probe", 40), ("qrge2", 100)]:
-            calls = [
-                TREC | {"method": method, "steps": steps, "weights": weights} for weights in ("float8", "int8", "int4")
-            ]
-            row(f"{method}, {steps} steps", calls)
+        print_header("TREC", *GRIDS)
+        for name, method, steps in [
+            ("straight-through", "ste", GRADIENT_STEPS),
+            ("`probe`", "probe", GRADIENT_STEPS),
+            ("`qrge2`", "qrge2", DIRECTION_STEPS),
+        ]:
+            bits = {"perturbation_bits": 4} if method == "qrge2" else {}
+            trec(f"{name}, {steps} steps", method, steps, [bits | grid for grid in GRIDS.values()])
     if suite.wants("zero-shot"):
         print_header("zero-shot, first 500 rows", "ARC-Easy", "PIQA")
-        for name, how in [
-            ("untuned", {"method": "untuned"}),
-            ("after 40 steps on Alpaca", {"method": "auto", "steps": 40}),
-        ]:
-            run = suite.run("tuning.tune", **REASONING, **how)
-            print_row(name, f"{run['arc_easy']:.1%}", f"{run['piqa']:.1%}")
+        tasks = ALPACA.int8_extras["also"]
+        before = suite.run_all("tuning.tune", [{"task": task, "method": "untuned", "rows": 500} for task in tasks])
+        print_row("untuned", *(f"{run['accuracy']:.1%}" for run in before))
+        after = ALPACA.runs(suite, "auto", **ALPACA.int8_extras)[0]
+        print_row(f"after {ALPACA.steps} steps on Alpaca", *(f"{after[task]:.1%}" for task in tasks))
 
 
 if __name__ == "__main__":

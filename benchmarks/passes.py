@@ -1,4 +1,4 @@
-"""Measurements on random tokens: the time of single passes, and the peak memory of a few steps."""
+"""Measurements that need no data: the time of single passes, the peak memory of a few steps, and directions."""
 
 import json
 import tempfile
@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM
 
 from hf_quzo import QuZOConfig, QuZOTrainer, load_model
+from hf_quzo.estimators import ESTIMATORS, Settings, Step
 from hf_quzo.training.losses import sparse_lm_loss
 from hf_quzo.workflow.memory import peak_memory_bytes
 
@@ -74,6 +75,17 @@ def peak_memory(
             if options.get("save"):
                 trainer.save_model()
     return {"total": peak_memory_bytes(), "peak": peak_memory_bytes() - imports * (device == "cpu")}
+
+
+def direction_moments(device: str, method: str, bits: list[int]) -> Result:
+    """For each number of bits, E[u₁·u₂], by which the estimate is stretched, and the correlation of u₁ with u₂."""
+    estimator: Any = ESTIMATORS[method]()
+    moments = {}
+    for count in bits:
+        estimator.settings = Settings(perturbation_bits=count)
+        u1, u2 = (estimator.direction(Step(0, 0).stream(device=device), (2**22,), late).rows() for late in (0, 1))
+        moments[str(count)] = (float((u1 * u2).mean()), float(torch.cosine_similarity(u1, u2, 0)))
+    return moments
 
 
 def write_7b(device: str, folder: str) -> Result:

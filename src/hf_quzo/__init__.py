@@ -1,8 +1,8 @@
 """Fine-tune quantized language models with forward passes only."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from hf_quzo._lazy import lazy_getattr
 from hf_quzo._registration import register_with_transformers
 from hf_quzo.errors import DivergenceError, QuZOError
 
@@ -34,14 +34,7 @@ _HOMES = {
     "training": ("QuZOConfig", "QuZOTrainer"),
     "training.trl": ("QuZODPOConfig", "QuZODPOTrainer", "QuZOSFTConfig", "QuZOSFTTrainer"),
 }
-
-
-def __getattr__(name: str) -> Any:
-    """torch and transformers take seconds to import, so each name is imported when it is first used."""
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_getattr(__name__, _HOMES)  # torch and transformers take seconds to import
 
 
 def __dir__() -> list[str]:

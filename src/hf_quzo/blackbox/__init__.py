@@ -3,8 +3,9 @@
 The user's side needs neither torch nor the server extra, so each name is imported when it is first used.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from hf_quzo._lazy import lazy_getattr
 
 if TYPE_CHECKING:
     from hf_quzo.blackbox.client import BlackBoxClient
@@ -38,10 +39,4 @@ _HOMES = {
     "serving": ("create_app", "serve"),
     "tuner": ("CBPConfig", "CBPTuner"),
 }
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_getattr(__name__, _HOMES)

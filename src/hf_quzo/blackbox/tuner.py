@@ -21,10 +21,10 @@ from hf_quzo.blackbox.vectors import VECTOR_FILE, save_vector
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Classification, Example, infer_task, read_splits, save_task
 from hf_quzo.tasks.cells import listed
-from hf_quzo.tasks.files import Source
+from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import Data, take_task_options
-from hf_quzo.workflow.output import RESULTS_FILE, write_json
+from hf_quzo.workflow.output import RESULTS_FILE
 from hf_quzo.workflow.preview import losses
 
 AUDIT_FILE, JOURNAL_FILE, RUN_FILE, LOCAL_FOLDER = "audit.jsonl", "journal.jsonl", "cbp_run.json", "local_model"

@@ -92,6 +92,10 @@ class Estimator(ABC):
         aim_at_strong_inputs(self._model, [target for target in self.targets if isinstance(target, GatheredTarget)])
         return True
 
+    def adopt(self, state: dict[str, Any]) -> None:
+        """Go on from a checkpoint's state, or from the one that all processes agree on after `check`."""
+        self.state = state
+
     def check_learning_rate(self, learning_rate: float) -> None:  # noqa: B027
         """Raises `QuZOError` for a rate at which this estimator could not learn."""
 

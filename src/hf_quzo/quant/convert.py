@@ -24,7 +24,10 @@ def quantize(model: Model, weights: str | None = None, *, activations: str | Non
     grid, inner = grid_named(weights or "int8"), without_peft(model)
     check_activations(activations)
     if (method := foreign_method(model)) is not None:
-        raise QuZOError(f"The model is quantized with {method}. Load it with hf_quzo.load_model(id, weights=...).")
+        raise QuZOError(
+            f"The model's weights are quantized with {method}, which hf_quzo cannot tune. Load it with "
+            "hf_quzo.load_model(id, weights='int4') instead."
+        )
     if any(parameter.is_meta for parameter in model.parameters()):
         raise QuZOError("Some of the model's weights are offloaded or not loaded. Use hf_quzo.load_model(id) instead.")
     ours = quantized_layers(model)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks.classification import Classification
-from hf_quzo.tasks.files import replacing
+from hf_quzo.tasks.files import write_json
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.multiple_choice import MultipleChoice
 from hf_quzo.tasks.task import Task
@@ -18,9 +18,7 @@ _VERSION = 1
 
 
 def save_task(task: Task, folder: str | Path) -> None:
-    document = {"version": _VERSION, "kind": task.kind, **asdict(task)}
-    with replacing(Path(folder) / TASK_FILE) as draft:
-        draft.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    write_json(Path(folder) / TASK_FILE, {"version": _VERSION, "kind": task.kind, **asdict(task)})
 
 
 def load_task(path: str | Path) -> Task:

@@ -45,7 +45,7 @@ class Choice:
             return self.try_on(loss, step)
         if not (states := [state for _, conclusive, state in verdicts if conclusive]):
             return None
-        self.estimator.state = states[0]
+        self.estimator.adopt(states[0])
         self.is_final = True
         if self.args.estimator == "auto" and self.args.should_log:  # a warning is the level that shows by default
             logger.warning("estimator='auto' uses %s: %s.", self.estimator.name, self._why)

@@ -32,9 +32,13 @@ class QuZOOptimizer(torch.optim.Optimizer):
         self.use(estimator)
 
     def use(self, estimator: Estimator) -> None:
-        self.estimator, self._targets = estimator, list(estimator.targets)
         if self.saved_estimator and self.saved_estimator["name"] == estimator.name:
-            estimator.state = self.saved_estimator["state"]
+            estimator.adopt(self.saved_estimator["state"])
+        self.estimator = estimator
+        self.retarget()
+
+    def retarget(self) -> None:
+        self._targets = list(self.estimator.targets)
 
     def set_peak_rate(self, rate: float, scheduler: Any) -> None:
         """For when "auto" changes its mind at the first batch, after the schedule has been made."""

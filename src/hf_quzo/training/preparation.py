@@ -12,7 +12,6 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.selection import has_adapter
 from hf_quzo.quant import load_model, quantize
 from hf_quzo.quant.adapters import float_modules_to_save
-from hf_quzo.quant.convert import foreign_method
 from hf_quzo.quant.structure import without_peft
 from hf_quzo.training.config import QuZOConfig
 
@@ -21,11 +20,6 @@ def quantized(model: Any, args: QuZOConfig, **loading: Any) -> Any:
     if isinstance(model, str | Path):
         set_seed(args.seed)  # for a new head
         return load_model(model, args.weights, activations=args.activations, **loading)
-    if (method := foreign_method(model)) is not None:
-        raise QuZOError(
-            f"The model's weights are quantized with {method}, which hf_quzo cannot tune. Load it with "
-            "hf_quzo.load_model(id, weights='int4') instead."
-        )
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
         raise QuZOError("Pass the model itself, without DataParallel, DistributedDataParallel or torch.compile.")
     return quantize(model, args.weights, activations=args.activations)

@@ -178,12 +178,14 @@ class QuZOTrainer(SavingTrainer):
         return loss
 
     def _try_estimator(self, optimizer: QuZOOptimizer, loss: Loss, step: Step) -> None:
-        provisional = self.estimator
+        provisional, targets = self.estimator, self.estimator.targets
         self._choice.try_on(loss, step)
         if self.estimator is not provisional:
             optimizer.use(self.estimator)
-            optimizer.begin_step(self.state.global_step, self.state.max_steps)
             optimizer.set_peak_rate(self.peak_learning_rate, self.lr_scheduler)
+        elif self.estimator.targets is not targets:
+            optimizer.retarget()
+        optimizer.begin_step(self.state.global_step, self.state.max_steps)
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
         return None

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from hf_quzo.tasks.files import Source
+from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console, duration, gibibytes
-from hf_quzo.workflow.output import write_json
 from hf_quzo.workflow.training import read_job
 
 USUAL_LENGTH = 64  # tokens a row, when there is no data to say

@@ -6,11 +6,10 @@ from typing import Any
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import load_task
 from hf_quzo.tasks.cells import listed
-from hf_quzo.tasks.files import Source
+from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import adjusted, only_adjusts, prepare_evaluation, take_task_options
 from hf_quzo.workflow.models import choose_batch_size, open_model, open_tokenizer, saved_task
-from hf_quzo.workflow.output import write_json
 from hf_quzo.workflow.prediction import check_not_input
 from hf_quzo.workflow.preview import describe
 from hf_quzo.workflow.report import report_scores

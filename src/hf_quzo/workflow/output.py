@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.tasks.files import replacing
+from hf_quzo.tasks.files import write_json
 
 RESULTS_FILE = "results.json"
 PLOT_FILE = "report.png"
@@ -104,8 +104,3 @@ class RunFolder:
         if self.overwrite:
             return {}
         raise QuZOError(f"{path} is damaged or from a newer hf_quzo. Upgrade, or add --overwrite to start again.")
-
-
-def write_json(path: Path, document: dict[str, Any]) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -5,6 +5,7 @@ Keys and values are so needed for one block at a time. The first copy of each to
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from hf_quzo.estimators.base import Unsupported
 from hf_quzo.quant.linear import QuantLinear, only_tokens, quantized_layers
 
 KEYS_AT_ONCE = 1024
+COPIES_AT_ONCE = 512  # or three quarters of the batch's tokens, so that copies never set the peak of memory
 
 
 class Copies:
@@ -25,9 +27,11 @@ class Copies:
         self.rows, self.positions, self.width, self.first_block = rows, positions, count + 1, first_block
         self.recording = False  # whether an upper block is computing the real tokens
         self.running = False  # whether it is computing the copies
+        self.part = slice(None)  # the tokens whose copies those are
         self.real = torch.empty(0, dtype=torch.bool)  # (batch, tokens): not padding
         self.hidden = torch.empty(0)  # (tokens, 1 + count, features), after the latest block
         self._seen: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._unused: Iterator[tuple[Tensor, Tensor, Tensor]] = iter(())
         self._batch_shape = torch.Size()
 
     def run_block(self, index: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -43,9 +47,13 @@ class Copies:
             self.recording = False
             if not isinstance(output, Tensor) or not self._seen:
                 raise Unsupported("the model's blocks do not use transformers' common attention interface")
-            with self._running():
-                kwargs = {name: self._at_copies(value) for name, value in kwargs.items()}
-                self.hidden = forward(self.hidden, *self._at_copies(args), **kwargs)
+            at_once = math.ceil(max(COPIES_AT_ONCE, 0.75 * self._batch_shape.numel()) / self.width)
+            done = []
+            for start in range(0, len(self.rows), at_once):
+                with self._running(slice(start, start + at_once)):
+                    options = {name: self._at_copies(value) for name, value in kwargs.items()}
+                    done.append(forward(self.hidden[self.part], *self._at_copies(args), **options))
+            self.hidden, self._seen = torch.cat(done), []
         return output
 
     @contextlib.contextmanager
@@ -53,7 +61,7 @@ class Copies:
         """Rounding each copy's activations on its own would drown its perturbation: y_copy = y + W·Q(x_copy − x)."""
 
         def product(layer: QuantLinear, x: Tensor, rows: Tensor | None) -> Tensor:
-            if not self.running or len(x) != len(self.rows) * self.width:
+            if not self.running or len(x) != len(self.rows[self.part]) * self.width:
                 return layer.product(x, rows)
             copies = x.view(-1, self.width, x.shape[1])
             differences = copies - copies[:, :1]
@@ -69,11 +77,11 @@ class Copies:
             yield
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        self.running = True
+    def _running(self, part: slice) -> Iterator[None]:
+        self.running, self.part, self._unused = True, part, iter(self._seen)
         with only_tokens(None):
             yield
-        self.running = False
+        self.running, self.part, self._unused = False, slice(None), iter(())
 
     def _at_copies(self, value: Any) -> Any:
         """An argument of a block, such as the rotary angles, as it is for the copies."""
@@ -81,7 +89,8 @@ class Copies:
             return tuple(map(self._at_copies, value))
         batch, length = self._batch_shape
         if isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[:2] in ((1, length), (batch, length)):
-            picked = value.expand(batch, *value.shape[1:])[self.rows.to(value.device), self.positions.to(value.device)]
+            rows, positions = self.rows[self.part].to(value.device), self.positions[self.part].to(value.device)
+            picked = value.expand(batch, *value.shape[1:])[rows, positions]
             return picked[:, None].expand(-1, self.width, *value.shape[2:])
         return None if isinstance(value, Cache) else value
 
@@ -125,9 +134,10 @@ class Copies:
     def _attend(
         self, attend: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any
     ) -> Any:
-        keys, values, visible = self._seen.pop(0)
+        keys, values, visible = next(self._unused)
+        rows, visible = self.rows[self.part].to(key.device), visible[self.part]
         itself = torch.eye(self.width, dtype=torch.bool, device=key.device).expand(len(key), -1, -1)
-        rows, outputs, at_once = self.rows.to(key.device), [], max(len(keys) // 2, KEYS_AT_ONCE // keys.shape[2], 1)
+        outputs, at_once = [], max(len(keys) // 2, KEYS_AT_ONCE // keys.shape[2], 1)
         for part in (slice(start, start + at_once) for start in range(0, len(rows), at_once)):
             allowed = torch.cat([visible[part, None].expand(-1, self.width, -1), itself[part]], 2)[:, None]
             mask = query.new_zeros(allowed.shape).masked_fill_(~allowed, torch.finfo(query.dtype).min)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from hf_quzo.estimators.base import Measurement
 from hf_quzo.estimators.probe import solving
+from hf_quzo.estimators.probe.regimes import Regime
 
-OWN_SHARE, POOLED_SHARE, DIRECT_SHARE = 1.5, 0.3, 0.2
+POOLED_SHARE, DIRECT_SHARE = 0.3, 0.2
 
 
 @dataclass
@@ -22,27 +23,29 @@ class Estimates:
 
 
 def joined(parts: list[Measurement], name: str, device: torch.device) -> Tensor:
-    return torch.cat([part[name].to(device) for part in parts])
+    pieces = [part[name].to(device) for part in parts]
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
 
 def estimate(
-    parts: list[Measurement], direct: list[float], fall: float, limit: float, device: torch.device
+    parts: list[Measurement], direct: list[float], fall: float, rate: float, regime: Regime, device: torch.device
 ) -> Estimates:
-    """Each estimate gets a Polyak step, aimed at its share of the `fall` in loss, and no longer than `limit`.
+    """Each estimate gets a Polyak step, aimed at its share of the `fall` in loss, and no longer than the regime allows.
 
     `direct` says for each layer how much of its perturbation reaches the last block unchanged.
     """
     gradients, responses = joined(parts, "gradients", device), joined(parts, "responses", device)
     energy = sum(float(part["energy"]) for part in parts)
+    own, copies = solving.own_slopes(gradients, responses, _owners(parts).to(device))
+    limit = rate * regime.step_limit(float(copies.sum() / copies.count_nonzero()))
 
     def scaled(slopes: Tensor, share: float, tokens: Tensor, curvature: float, length: float) -> Tensor:
         covered = float(tokens.square().sum()) / energy  # how much of the loss these tokens stand for
         return slopes * min(share * fall * covered / (curvature + solving.TINY), limit / (length + solving.TINY))
 
-    own, copies = solving.own_slopes(gradients, responses, _owners(parts).to(device))
     means = own / copies.clamp(min=1)[:, None]
     length = float(means.norm()) / math.sqrt(int(copies.count_nonzero()))
-    mixing = scaled(means, OWN_SHARE, gradients[copies > 0], float((own * means).sum()), length)
+    mixing = scaled(means, regime.own_share, gradients[copies > 0], float((own * means).sum()), length)
 
     pooled, curvature, directions = solving.flattened(solving.pooled_slopes(gradients, responses))
     mixing += scaled(pooled, POOLED_SHARE, gradients, curvature, float(pooled.norm()) / math.sqrt(len(pooled)))

@@ -16,6 +16,7 @@ from hf_quzo.estimators.probe.head import head_changes
 from hf_quzo.estimators.probe.layers import head_targets, probed_targets, residual_writers
 from hf_quzo.estimators.probe.observation import Observation, observe
 from hf_quzo.estimators.probe.plan import make_plan
+from hf_quzo.estimators.probe.regimes import REGIMES, TEXT_TOKENS_A_ROW
 from hf_quzo.estimators.targets import LowRank, Target
 from hf_quzo.quant.linear import quantized_layers
 from hf_quzo.quant.structure import without_peft
@@ -41,11 +42,10 @@ class Probe(Estimator):
     def find_targets(self, model: nn.Module) -> list[Target]:
         self.blocks = find_blocks(model)
         inner: Any = without_peft(model)
-        causal = any(getattr(module, "is_causal", False) is True for module in self.blocks[0].modules())
+        self._causal = any(getattr(module, "is_causal", False) is True for module in self.blocks[0].modules())
+        self.regime = REGIMES[self.state.get("regime", "labels" if self._causal else "encoder")]
         writers = residual_writers(self.blocks, inner.config.get_text_config().hidden_size)
-        # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
-        depth, self.longest_step, self.damping = (0.5, 0.06, 0.25) if causal else (0.75, 0.025, 0.1)
-        layers = probed_targets(model, self.blocks, writers, self.settings, depth)
+        layers = probed_targets(model, self.blocks, writers, self.settings, self.regime.depth)
         self._heads = head_targets(model)
         sharing = [target.name for target in layers if target.module in writers]
         self._noise_of = {name: f"segment {index * SEGMENTS // len(sharing)}" for index, name in enumerate(sharing)}
@@ -54,6 +54,11 @@ class Probe(Estimator):
         self.copies = self.settings.num_perturbations or 16
         self._exact = not half_precision
         return layers + self._heads
+
+    def adopt(self, state: dict[str, Any]) -> None:
+        earlier, self.state = self.state.get("regime"), state
+        if state.get("regime") != earlier:
+            self.targets = self.find_targets(self._model)
 
     @property
     def layers(self) -> list[Target]:
@@ -68,18 +73,24 @@ class Probe(Estimator):
 
     def check(self, loss: Loss, step: Step) -> bool:
         """One pass in which each copy is perturbed at one layer, which also shows how much each layer matters."""
-        layers, drawn = self.layers, dict[int, Tensor]()
+        drawn = dict[int, Tensor]()
 
-        def noise(index: int, shape: torch.Size, device: torch.device) -> Tensor:
-            drawn[index] = step.stream("check", index, device=device).signs((shape[0], shape[2]))
-            values = torch.zeros(shape, device=device)
-            values[:, index] = drawn[index] * self.epsilon
+        def noise(index: int, sources: slice) -> Tensor:
+            target = layers[index]
+            shape = (len(plan.sources), target.module.out_features)
+            drawn[index] = step.stream("check", index, device=target.device).signs(shape)  # type: ignore[arg-type]
+            signs = drawn[index][sources]
+            values = torch.zeros(len(signs), len(layers), signs.shape[1], device=target.device)
+            values[:, index] = signs * self.epsilon
             return values
 
         try:
             if not (scored := locate_scored(self.blocks, loss)).any():
                 return False
-            plan = make_plan(scored, replace(step, shares=1), len(layers))
+            if self._causal and "gains" not in self.state and scored.sum() >= TEXT_TOKENS_A_ROW * len(scored):
+                self.adopt({"regime": "text"})
+            layers = self.layers
+            plan = make_plan(scored, replace(step, shares=1), len(layers), self.regime)
             plan = replace(plan, sources=plan.sources[:CALIBRATED_TOKENS], spared=0)
             seen = observe(loss, self.blocks, [t.module for t in layers], list(self._head_layers()), plan, noise)
         except (QuZOError, torch.OutOfMemoryError, MemoryError):
@@ -111,18 +122,19 @@ class Probe(Estimator):
         if not (scored := locate_scored(self.blocks, loss)).any():
             with torch.no_grad():
                 return {"loss": loss().float()}
-        layers, plan = self.layers, make_plan(scored, step, self.copies)
+        layers, plan = self.layers, make_plan(scored, step, self.copies, self.regime)
         gains = [self.state.get("gains", {}).get(target.name, 1.0) for target in layers]
 
-        def noise(index: int, shape: torch.Size, device: torch.device) -> Tensor:
-            return self.signs(layers[index], step, shape[0] * shape[1]).view(shape) * (self.epsilon * gains[index])
+        def noise(index: int, sources: slice) -> Tensor:
+            signs = self.signs(layers[index], step, len(plan.sources) * plan.copies)
+            return signs.view(len(plan.sources), plan.copies, -1)[sources] * (self.epsilon * gains[index])
 
         seen = observe(loss, self.blocks, [target.module for target in layers], list(self._head_layers()), plan, noise)
         return {
             "loss": seen.loss,
             "gradients": seen.gradient[plan.learnt.to(seen.gradient.device)].float(),
             "energy": torch.linalg.vector_norm(seen.gradient, dtype=torch.float32).square(),
-            "responses": seen.responses / self.epsilon,
+            "responses": seen.responses.div_(self.epsilon),
             "sizes": torch.tensor([float(seen.sizes[index]) * gain for index, gain in enumerate(gains)]),
             "share": torch.tensor(step.share),
             **{f"inputs {index}": sample for index, sample in seen.inputs.items()},
@@ -157,10 +169,9 @@ class Probe(Estimator):
     ) -> Iterator[tuple[Target, LowRank]]:
         layers, sizes = self.layers, torch.stack([part["sizes"] for part in parts]).mean(0).tolist()
         direct = [size * self.state.get("direct", {}).get(t.name, 0.0) for t, size in zip(layers, sizes, strict=True)]
-        found = estimate(parts, direct, fall, self.longest_step * rate, layers[-1].device)
-        # With many tokens and many directions, a light damping would learn each token by heart.
+        found = estimate(parts, direct, fall, rate, self.regime, layers[-1].device)
         tokens = len(found.mixing)
-        damping = self.damping * found.directions * min(max(tokens / 16, 1), 8)
+        damping = self.regime.ridge_damping(tokens, found.directions)
         noise, mixed = None, torch.empty(0)
         for index, target in enumerate(layers):
             if noise != (noise := self._noise_of.get(target.name, target.name)):

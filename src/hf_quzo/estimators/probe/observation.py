@@ -15,8 +15,8 @@ from hf_quzo.estimators.probe.blocks import gradients, taken_over
 from hf_quzo.estimators.probe.copies import Copies
 from hf_quzo.estimators.probe.plan import Plan
 
-# (index of a layer, shape of its copies' output, device) to their perturbation, relative to the layer's output RMS
-Noise = Callable[[int, torch.Size, torch.device], Tensor]
+# (index of a layer, some of the sources) to the perturbation of their copies, relative to the layer's output RMS
+Noise = Callable[[int, slice], Tensor]
 
 
 @dataclass
@@ -80,8 +80,7 @@ class _Watcher:
     def after_layer(self, index: int, _layer: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
         if self.copies.running:
             size = output[:, 0].float().square().mean(1).sort().values[len(output) // 2].sqrt()
-            output[:, 1:].addcmul_(self.noise(index, output[:, 1:].shape, output.device), size)
-            self.observation.sizes[index] = size
+            output[:, 1:].addcmul_(self.noise(index, self.copies.part), self.observation.sizes.setdefault(index, size))
         elif self.copies.recording:
             self._sample(index, arguments[0])
 

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from hf_quzo.estimators.base import Step
+from hf_quzo.estimators.probe.regimes import Regime
 from hf_quzo.quant.randomness import Stream
 
-# For a whole step, so that accumulation and more processes cost no more memory.
-MOST_LEARNT = 384
 SPARED = 64
-FEWEST_SOURCES, MOST_SOURCES = 16, 128
-TOKENS_A_SOURCE = 24
+FEWEST_SOURCES = 16
 
 
 @dataclass
@@ -28,16 +26,15 @@ class Plan:
     stream: Stream
 
 
-def make_plan(scored: Tensor, step: Step, copies: int) -> Plan:
+def make_plan(scored: Tensor, step: Step, copies: int, regime: Regime) -> Plan:
     """The first and last token of an answer are few and teach the most, so they go first."""
     stream = step.stream("tokens", step.share)
     padded = torch.nn.functional.pad(scored, (1, 1))
     inside = (padded[:, :-2] & padded[:, 2:]).flatten()
     tokens = scored.flatten().nonzero()[:, 0]
     tokens = tokens[stream.permutation(len(tokens))]
-    learnt = tokens[inside[tokens].argsort(stable=True)][: math.ceil(MOST_LEARNT / step.shares)]
-    # Longer batches afford more copies: at this ratio they add about a third to the forward pass.
-    fewest, most = math.ceil(FEWEST_SOURCES / step.shares), math.ceil(MOST_SOURCES / step.shares)
-    count = min(max(scored.numel() // TOKENS_A_SOURCE, fewest), most)
+    learnt = tokens[inside[tokens].argsort(stable=True)][: math.ceil(regime.most_learnt / step.shares)]
+    fewest, most = math.ceil(FEWEST_SOURCES / step.shares), math.ceil(regime.most_sources / step.shares)
+    count = min(max(regime.affordable_sources(scored), fewest), most)
     sources = learnt[torch.arange(count) % len(learnt)]
     return Plan(scored, learnt, sources, copies, math.ceil(SPARED / step.shares), stream)

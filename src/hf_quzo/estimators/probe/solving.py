@@ -13,18 +13,19 @@ def own_slopes(gradients: Tensor, responses: Tensor, owners: Tensor) -> tuple[Te
 
     μ = δ·(h_copy − mean of the copies) / ε, so that the mean of μ·ξ is (q−1)/q times the gradient at the perturbation.
     """
-    centred = responses - responses.mean(1, keepdim=True) if responses.shape[1] > 1 else responses
-    slopes = gradients.new_zeros(len(gradients), *responses.shape[:2])
-    slopes[owners, torch.arange(len(owners), device=owners.device)] = (centred @ gradients[owners, :, None])[..., 0]
+    own = (responses @ gradients[owners, :, None])[..., 0]
+    centred = own - own.mean(1, keepdim=True) if own.shape[1] > 1 else own
+    slopes = gradients.new_zeros(len(gradients), *own.shape)
+    slopes[owners, torch.arange(len(owners), device=owners.device)] = centred
     return slopes.flatten(1), owners.bincount(minlength=len(gradients)) * responses.shape[1]
 
 
 def pooled_slopes(gradients: Tensor, responses: Tensor) -> Tensor:
     """Each token's slopes along every copy in the batch, which measures the batch's mean Jacobian."""
     centred = responses - responses.mean((0, 1))
-    sizes = centred.square().mean((1, 2), keepdim=True).sqrt()
-    clipped = centred * (1.5 * sizes.flatten().sort().values[len(sizes) // 2] / (sizes + TINY)).clamp(max=1)
-    return gradients @ clipped.flatten(0, 1).T
+    sizes = torch.linalg.vector_norm(centred, dim=(1, 2), keepdim=True)
+    centred *= (1.5 * sizes.flatten().sort().values[len(sizes) // 2] / (sizes + TINY)).clamp(max=1)
+    return gradients @ centred.flatten(0, 1).T
 
 
 def flattened(slopes: Tensor) -> tuple[Tensor, float, float]:

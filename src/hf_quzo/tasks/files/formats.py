@@ -1,11 +1,13 @@
 """Reads and writes one file, in the format that its content or its name shows."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks.files.table import Style, Table, check_size
@@ -69,6 +71,11 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, document: dict[str, Any]) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def _module(kind: str) -> ModuleType:
