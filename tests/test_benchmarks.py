@@ -1,0 +1,34 @@
+"""Runs the benchmarks' own code on a tiny model and a made-up data set."""
+
+import importlib
+import json
+
+import pytest
+from processes import ROOT
+from tiny import save_tiny
+
+
+@pytest.fixture
+def benchmark(tmp_path, monkeypatch):
+    rows = [{"sentence": "xxx" if index % 2 else "ooo", "label": index % 2} for index in range(32)]
+    (tmp_path / "sst2").mkdir()
+    for split in ("train", "validation"):
+        (tmp_path / f"sst2/{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    monkeypatch.setenv("QUZO_DATA", str(tmp_path))
+    monkeypatch.setattr("sys.argv", ["accuracy.py", "--data", str(tmp_path), "--results", str(tmp_path / "results")])
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+@pytest.mark.parametrize("method", ["auto", "lora", "ste"])
+def test_each_method_learns_in_a_benchmark_run(method, benchmark, tmp_path):
+    result = benchmark("tuning").tune("cpu", "sst2", method, 20, save_tiny("llama", tmp_path / "base"))
+    assert (result["steps"], result["rows"], result["accuracy"]) == (20, 32, 1.0)
+
+
+def test_a_suite_keeps_a_finished_run_and_does_not_repeat_it(benchmark, monkeypatch):
+    harness = benchmark("harness")
+    moments = harness.Suite("").run("passes.direction_moments", method="qrge1", bits=[2])
+    assert moments["2"] == pytest.approx([3.45, 1], rel=0.02)  # the grid's spacing, 4.32, times the mean of |u|
+    monkeypatch.setattr(harness.subprocess, "run", None)
+    assert harness.Suite("").run("passes.direction_moments", method="qrge1", bits=[2]) == moments
