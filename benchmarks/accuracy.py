@@ -39,7 +39,7 @@ ALPACA = Row("Alpaca, loss", {"task": "alpaca"}, 25, 25, metric="loss", by_gain=
 ROWS = [
     Row("TREC", {"task": "trec"}, 120, 40),
     Row("SST-2", {"task": "sst2"}, 100, 40),
-    Row("Financial PhraseBank", {"task": "financial_phrasebank"}, 100, 40),
+    Row("Financial PhraseBank", {"task": "financial_phrasebank"}, 180, 40),
     Row("RTE", {"task": "rte"}, 50, 25),
     Row("SQuAD, exact match", {"task": "squad"}, 30, 30, metric="exact_match"),
     ALPACA,
@@ -49,7 +49,11 @@ ROWS = [
     Row("RoBERTa-large, SST-2 16-shot", {"task": "sst2", "model": LARGE, "shots": 16}, 150),
     Row("RoBERTa-base, TREC with a new head", {"model": BASE}, 150, 60),
 ]
-LONG_RUN = Row("TREC, 500 steps", {"task": "trec"}, 500)
+VARIANTS = [
+    Row("TREC, int4, 500 steps", {"task": "trec", "weights": "int4"}, 500),
+    Row("TREC, int4, a LoRA adapter, 120 steps", {"task": "trec", "weights": "int4", "peft": "lora"}, 120),
+    Row("Financial PhraseBank, 100 steps", {"task": "financial_phrasebank"}, 100),
+]
 
 
 def main() -> None:
@@ -59,8 +63,9 @@ def main() -> None:
         cells = [row.cell(suite, "untuned"), row.cell(suite, "lora"), row.cell(suite, "auto", **row.int8_extras)]
         steps = f"{row.steps} / {row.lora_steps or '-'}"
         print_row(row.name, steps, row.seeds, *cells, row.cell(suite, "auto", weights="int4"))
-    if suite.wants(LONG_RUN.name):
-        print_row(LONG_RUN.name, "500 / -", 1, "", "", "", LONG_RUN.cell(suite, "auto", weights="int4"))
+    print_header("variant", "accuracy")
+    for row in (row for row in VARIANTS if suite.wants(row.name)):
+        print_row(row.name, row.cell(suite, "auto"))
     print_header("on int4", "untuned", "LoRA")
     for row in (row for row in ROWS if row.by_gain and suite.wants(row.name)):
         lora = row.cell(suite, "lora", weights="int4") if row.metric == "loss" else ""

@@ -23,6 +23,12 @@ def main() -> None:
             moments = suite.run("passes.direction_moments", method=method, bits=BITS)
             print_row("its stretch, and correlation", *(f"{a:.2f}, {b:.2f}" for a, b in moments.values()))
         trec("`mezo`, whose directions are float", "mezo", DIRECTION_STEPS, [{}])
+    if suite.wants("longer"):
+        print_header("SST-2", "untuned", "`qrge2`")
+        for name, grid, steps in [("int8", GRIDS["int8"], 100), ("int4", GRIDS["int4"], 200)]:
+            calls = [{"method": "untuned"}, {"method": "qrge2", "steps": steps}]
+            runs = suite.run_all("tuning.tune", [{"task": "sst2", **grid, **call} for call in calls])
+            print_row(f"{name}, {steps} steps", *(f"{run['accuracy']:.1%}" for run in runs))
     if suite.wants("straight-through"):
         print_header("TREC", *GRIDS)
         for name, method, steps in [
