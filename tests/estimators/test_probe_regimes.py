@@ -1,5 +1,7 @@
+import peft
 import pytest
 import torch
+import transformers as hf
 from runs import gain, logged, rows, same, trained, trainer_for
 from tiny import tiny_batch, tiny_model
 
@@ -29,6 +31,24 @@ def test_text_is_learnt_in_two_thirds_of_the_blocks_and_all_of_it_is_rounded_in(
     assert gain(trainer) > 0.3
     assert tuned_blocks(trainer.model) == [2, 3, 4, 5]
     assert all(layer.pending_left is None for layer in quantized_layers(trainer.model).values())
+
+
+def test_an_adapter_is_tuned_as_deep_for_text(tmp_path):
+    run = text_run()
+    run["with_"]["peft_config"] = peft.LoraConfig(target_modules="all-linear")
+    trainer = trained(tmp_path, **run)
+    moved = [name for name, value in trainer.model.named_parameters() if "lora_B" in name and value.any()]
+    assert trainer.estimator.name == "probe"
+    assert sorted({int(name.split(".")[4]) for name in moved}) == [2, 3, 4, 5]
+
+
+def test_a_head_that_scores_every_token_is_still_tuned(tmp_path):
+    model = tiny_model(auto_class=hf.AutoModelForTokenClassification, layers=BLOCKS)
+    data = [row | {"labels": [token % 2 for token in row["input_ids"]]} for row in rows()]
+    start = model.score.weight.detach().clone()
+    trainer = trained(tmp_path, model=model, with_={"train_dataset": data})
+    assert trainer.estimator.state["regime"] == "text"
+    assert not torch.equal(trainer.model.score.weight, start)
 
 
 def test_labels_are_learnt_in_half_of_the_blocks(tmp_path):

@@ -42,23 +42,32 @@ class Probe(Estimator):
     def find_targets(self, model: nn.Module) -> list[Target]:
         self.blocks = find_blocks(model)
         inner: Any = without_peft(model)
-        self._causal = any(getattr(module, "is_causal", False) is True for module in self.blocks[0].modules())
-        self.regime = REGIMES[self.state.get("regime", "labels" if self._causal else "encoder")]
-        writers = residual_writers(self.blocks, inner.config.get_text_config().hidden_size)
-        layers = probed_targets(model, self.blocks, writers, self.settings, self.regime.depth)
+        causal = any(getattr(module, "is_causal", False) is True for module in self.blocks[0].modules())
+        self._writers = residual_writers(self.blocks, inner.config.get_text_config().hidden_size)
+        # Found now for each regime, because trainable parameters cannot be told apart while a loss is measured.
+        self._layers_in = {
+            name: probed_targets(model, self.blocks, self._writers, self.settings, REGIMES[name].depth)
+            for name in (("labels", "text") if causal else ("encoder",))
+        }
         self._heads = head_targets(model)
-        sharing = [target.name for target in layers if target.module in writers]
-        self._noise_of = {name: f"segment {index * SEGMENTS // len(sharing)}" for index, name in enumerate(sharing)}
         half_precision = inner.dtype.itemsize < 4
         self.epsilon = self.settings.perturbation_scale or (0.03 if half_precision else 0.01)
         self.copies = self.settings.num_perturbations or 16
         self._exact = not half_precision
-        return layers + self._heads
+        return self._enter_regime()
 
     def adopt(self, state: dict[str, Any]) -> None:
         earlier, self.state = self.state.get("regime"), state
         if state.get("regime") != earlier:
-            self.targets = self.find_targets(self._model)
+            self.targets = self._enter_regime()
+
+    def _enter_regime(self) -> list[Target]:
+        """The one that the state names, or else the model's first. Returns its targets."""
+        name = self.state.get("regime", next(iter(self._layers_in)))
+        self.regime, layers = REGIMES[name], self._layers_in[name]
+        sharing = [target.name for target in layers if target.module in self._writers]
+        self._noise_of = {name: f"segment {index * SEGMENTS // len(sharing)}" for index, name in enumerate(sharing)}
+        return layers + self._heads
 
     @property
     def layers(self) -> list[Target]:
@@ -87,7 +96,8 @@ class Probe(Estimator):
         try:
             if not (scored := locate_scored(self.blocks, loss)).any():
                 return False
-            if self._causal and "gains" not in self.state and scored.sum() >= TEXT_TOKENS_A_ROW * len(scored):
+            is_text = "text" in self._layers_in and scored.sum() >= TEXT_TOKENS_A_ROW * len(scored)
+            if is_text and "gains" not in self.state:
                 self.adopt({"regime": "text"})
             layers = self.layers
             plan = make_plan(scored, replace(step, shares=1), len(layers), self.regime)
