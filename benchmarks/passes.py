@@ -84,7 +84,7 @@ def direction_moments(device: str, method: str, bits: list[int]) -> Result:
     for count in bits:
         estimator.settings = Settings(perturbation_bits=count)
         u1, u2 = (estimator.direction(Step(0, 0).stream(device=device), (2**22,), late).rows() for late in (0, 1))
-        moments[str(count)] = (float((u1 * u2).mean()), float(torch.cosine_similarity(u1, u2, 0)))
+        moments[str(count)] = (float((u1 * u2).mean()), float(torch.cosine_similarity(u1.double(), u2.double(), 0)))
     return moments
 
 
