@@ -34,7 +34,7 @@ class Row:
         return score + f" ({mean(runs, 'seconds'):.0f} s)" * bool(runs[0]["steps"])
 
 
-REASONING = {"also": ["arc_easy", "piqa"], "rows": 500}
+REASONING: dict[str, Any] = {"also": ["arc_easy", "piqa"], "rows": 500}
 ALPACA = Row("Alpaca, loss", {"task": "alpaca"}, 25, 25, metric="loss", by_gain=True, int8_extras=REASONING)
 ROWS = [
     Row("TREC", {"task": "trec"}, 120, 40),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from accuracy import ALPACA
+from accuracy import ALPACA, REASONING
 from harness import Suite, print_header, print_row
 
 BITS, GRIDS = (8, 4, 2), {"float8": {"weights": "float8"}, "int8": {}, "int4": {"weights": "int4"}}
@@ -39,9 +39,9 @@ def main() -> None:
             bits = {"perturbation_bits": 4} if method == "qrge2" else {}
             trec(f"{name}, {steps} steps", method, steps, [bits | grid for grid in GRIDS.values()])
     if suite.wants("zero-shot"):
-        print_header("zero-shot, first 500 rows", "ARC-Easy", "PIQA")
-        tasks = ALPACA.int8_extras["also"]
-        before = suite.run_all("tuning.tune", [{"task": task, "method": "untuned", "rows": 500} for task in tasks])
+        print_header(f"zero-shot, first {REASONING['rows']} rows", "ARC-Easy", "PIQA")
+        tasks, rows = REASONING["also"], REASONING["rows"]
+        before = suite.run_all("tuning.tune", [{"task": task, "method": "untuned", "rows": rows} for task in tasks])
         print_row("untuned", *(f"{run['accuracy']:.1%}" for run in before))
         after = ALPACA.runs(suite, "auto", **ALPACA.int8_extras)[0]
         print_row(f"after {ALPACA.steps} steps on Alpaca", *(f"{after[task]:.1%}" for task in tasks))

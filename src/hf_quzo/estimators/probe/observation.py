@@ -79,8 +79,10 @@ class _Watcher:
 
     def after_layer(self, index: int, _layer: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
         if self.copies.running:
-            size = output[:, 0].float().square().mean(1).sort().values[len(output) // 2].sqrt()
-            output[:, 1:].addcmul_(self.noise(index, self.copies.part), self.observation.sizes.setdefault(index, size))
+            sizes = self.observation.sizes
+            if index not in sizes:  # the first part of the copies sets it for the others
+                sizes[index] = output[:, 0].float().square().mean(1).sort().values[len(output) // 2].sqrt()
+            output[:, 1:].addcmul_(self.noise(index, self.copies.part), sizes[index])
         elif self.copies.recording:
             self._sample(index, arguments[0])
 
