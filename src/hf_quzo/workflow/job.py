@@ -112,11 +112,11 @@ class TaskTrainer(QuZOTrainer):
     control: Any
 
     def __init__(self, job: Job, model: Any, config: QuZOConfig, callbacks: list[TrainerCallback]) -> None:
-        self.job = job
+        self.job, self._objective = job, job.scorer.for_tuning()
         super().__init__(
             model,
             config,
-            data_collator=job.scorer.collate,
+            data_collator=self._objective.collate,
             train_dataset=job.train_rows,
             eval_dataset=job.held_out_rows,
             processing_class=job.tokenizer,
@@ -127,7 +127,7 @@ class TaskTrainer(QuZOTrainer):
         self.remove_callback(PrinterCallback)
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
-        return self.job.scorer.loss(model, inputs)
+        return self._objective.loss(model, inputs)
 
     def evaluate(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> dict[str, float]:
         job = self.job

@@ -24,6 +24,9 @@ class OptionScorer(Scorer):
         return Encoded(example, self.encoder.context(example.prompt, max(map(len, options))), options)
 
     def collate(self, rows: list[Encoded]) -> Batch:
+        return self._all_options(rows)
+
+    def _all_options(self, rows: list[Encoded]) -> Batch:
         sequences = [self.encoder.sequences(row.context, option)[0] for row in rows for option in row.answers]
         counts = torch.tensor([len(row.answers) for row in rows])
         is_option = torch.arange(int(counts.max())) < counts[:, None]
@@ -33,8 +36,12 @@ class OptionScorer(Scorer):
     def loss(self, model: Any, batch: Batch) -> Tensor:
         return torch.nn.functional.cross_entropy(self._option_scores(model, batch), batch["golds"])
 
+    def for_tuning(self) -> Scorer:
+        return RightOptionScorer(self.encoder)
+
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
-        confidences, choices = self._option_scores(model, on_device(self.collate(rows), model)).softmax(1).max(1)
+        batch = on_device(self._all_options(rows), model)
+        confidences, choices = self._option_scores(model, batch).softmax(1).max(1)
         return [Prediction(*pair) for pair in zip(choices.tolist(), confidences.tolist(), strict=True)]
 
     def _option_scores(self, model: Any, batch: Batch) -> Tensor:
@@ -44,3 +51,18 @@ class OptionScorer(Scorer):
         totals = table.index_put((batch["rows"], batch["positions"]), log_probs).sum(1)
         scores = log_probs.new_full(batch["is_option"].shape, -math.inf)
         return scores.masked_scatter(batch["is_option"], totals / batch["rows"].bincount())
+
+
+class RightOptionScorer(OptionScorer):
+    """Learns to write the right option, and never runs the wrong ones.
+
+    Under the softmax the options' gradients nearly cancel, while the noise of their estimates adds up.
+    """
+
+    def collate(self, rows: list[Encoded]) -> Batch:
+        right = [row.answers[row.example.gold or 0] for row in rows]
+        return self._pack([self.encoder.sequences(row.context, ids)[0] for row, ids in zip(rows, right, strict=True)])
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        log_probs, lengths = token_log_probs(model, *scored_tokens(batch), batch["targets"]), batch["rows"].bincount()
+        return -(log_probs / lengths[batch["rows"]]).sum() / len(lengths)

@@ -29,7 +29,8 @@ class Encoded:
 class Scorer(ABC):
     """A task for one tokenizer and family of model.
 
-    To train, give a Trainer `encode_all(examples)[0]` as its data, `collate` as its collator and `loss` as its loss.
+    To train, give a Trainer `encode_all(examples)[0]` as its data, `collate` as its collator and `loss` as its loss,
+    both from `for_tuning()`.
     """
 
     encoder: Encoder
@@ -48,6 +49,10 @@ class Scorer(ABC):
 
     @abstractmethod
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]: ...
+
+    def for_tuning(self) -> "Scorer":
+        """The scorer whose `collate` and `loss` suit tuning by forward passes."""
+        return self
 
     def encode_all(self, examples: Iterable[Example], *, training: bool = False) -> tuple[list[Encoded], Counter[str]]:
         """The rows that fit the model, and how many were dropped for each reason."""
