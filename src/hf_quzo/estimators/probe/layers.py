@@ -27,7 +27,12 @@ def residual_writers(blocks: nn.ModuleList, width: int) -> set[nn.Module]:
 
 
 def probed_targets(
-    model: nn.Module, blocks: nn.ModuleList, writers: set[nn.Module], settings: Settings, depth: float
+    model: nn.Module,
+    blocks: nn.ModuleList,
+    writers: set[nn.Module],
+    settings: Settings,
+    depth: float,
+    gathers_always: bool = False,
 ) -> list[Target]:
     """Bottom up. Unless `target_modules` says otherwise, the writers in the top `depth` share of the blocks."""
     in_blocks, upper = set(blocks.modules()), set(blocks[int(len(blocks) * (1 - depth)) :].modules())
@@ -43,7 +48,7 @@ def probed_targets(
     layers = usual(layers) if settings.target_modules is None else layers
     if not set(layers.values()) <= in_blocks:
         raise Unsupported("some of the layers to tune lie outside the model's main stack of blocks")
-    return selection.layer_targets(model, layers, settings.pending_rank, settings.seed, PENDING_RANK)
+    return selection.layer_targets(model, layers, settings.pending_rank, settings.seed, PENDING_RANK, gathers_always)
 
 
 def head_targets(model: nn.Module) -> list[Target]:

@@ -1,11 +1,11 @@
-"""The settings of a probe step, for each of the three situations that call for their own."""
+"""The settings of a probe step, for each of the situations that call for their own."""
 
 import math
 from dataclasses import dataclass
 
 from torch import Tensor
 
-TEXT_TOKENS_A_ROW = 3  # scored ones, on average
+TEXT_TOKENS_A_ROW, PROSE_TOKENS_A_ROW = 3, 16  # scored ones, on average
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Regime:
     most_damped: int = 128  # the number of learnt tokens up to which the damping grows
     most_sources: int = 128
     most_learnt: int = 384
+    most_skimmed: int = 0  # further tokens, which get no copies and teach the top blocks alone
+    gathers_always: bool = False  # in a low-rank factor, on int8 too
 
     def affordable_sources(self, scored: Tensor) -> int:
         """At this ratio, copies add about a third to the forward pass."""
@@ -49,6 +51,16 @@ class TextRegime(Regime):
 REGIMES = {
     "labels": Regime(),
     "text": TextRegime(2 / 3, own_share=4.0, damping=0.75, most_damped=64, most_sources=256, most_learnt=256),
+    # Long answers have more tokens than can be copied, and gain more from seeing all than from seeing some well.
+    # Their gains are small beside the noise of sampling and of rounding, most of which a low rank leaves out.
+    "prose": Regime(longest_step=0.03, most_learnt=128, most_skimmed=1024, gathers_always=True),
     # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
     "encoder": Regime(0.75, longest_step=0.025, damping=0.1),
 }
+CAUSAL_REGIMES = ("labels", "text", "prose")
+
+
+def causal_regime(scored: Tensor) -> str:
+    """The name of the one for a batch with this (rows, tokens) mask of scored tokens."""
+    a_row = int(scored.sum()) / len(scored)
+    return "prose" if a_row >= PROSE_TOKENS_A_ROW else "text" if a_row >= TEXT_TOKENS_A_ROW else "labels"
