@@ -30,7 +30,7 @@ class Unsupported(QuZOError):
 
 @dataclass(frozen=True)
 class Settings:
-    """The fields of `QuZOConfig` that are for the estimator. None leaves the choice to it."""
+    """The fields of `QuZOConfig` that are for the estimator, where None leaves the choice to it, and `train_rows`."""
 
     perturbation_scale: float | None = None
     perturbation_bits: int | None = None
@@ -38,6 +38,7 @@ class Settings:
     target_modules: selection.Patterns = None
     pending_rank: int | None = None
     seed: int = 0
+    train_rows: int | None = None  # the length of the training set, if it has one
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Which estimator a run uses: judged on the model at construction, and on the loss at the first batch."""
 
 import logging
+from dataclasses import replace
+from typing import Any
 
 from torch import nn
+from transformers.trainer_utils import has_length
 
 from hf_quzo.estimators import ESTIMATORS, QRGE2, Estimator, Loss, Probe, Step, Unsupported
 from hf_quzo.training import replicas
@@ -13,13 +16,14 @@ logger = logging.getLogger(__name__)
 
 
 class Choice:
-    def __init__(self, model: nn.Module, args: QuZOConfig) -> None:
+    def __init__(self, model: nn.Module, args: QuZOConfig, data: Any = None) -> None:
         self.model, self.args = model, args
+        self._settings = replace(args.estimator_settings, train_rows=len(data) if has_length(data) else None)
         self.is_final, self._why = False, "the loss is differentiable, and unperturbed probes reproduce their tokens"
         asked = args.estimator
         self.estimator = asked if isinstance(asked, Estimator) else ESTIMATORS.get(asked, Probe)()
         try:
-            self.estimator.attach(model, args.estimator_settings)
+            self.estimator.attach(model, self._settings)
         except Unsupported as reason:
             self._fall_back(str(reason))
 
@@ -55,5 +59,5 @@ class Choice:
         if self.args.estimator != "auto":
             raise Unsupported(f"The {self.estimator.name} estimator cannot be used: {reason}. Set estimator='qrge2'.")
         self.estimator = QRGE2()
-        self.estimator.attach(self.model, self.args.estimator_settings)
+        self.estimator.attach(self.model, self._settings)
         self._why = f"probe, which learns far faster, is not valid here because {reason}"

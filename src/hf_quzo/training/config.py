@@ -98,7 +98,8 @@ class QuZOConfig(TrainingArguments):
 
     @property
     def estimator_settings(self) -> Settings:
-        return Settings(**{option.name: getattr(self, option.name) for option in fields(Settings)})
+        names = [option.name for option in fields(Settings) if option.name != "train_rows"]
+        return Settings(**{name: getattr(self, name) for name in names})
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"estimator": getattr(self.estimator, "name", self.estimator)}

@@ -80,7 +80,7 @@ class QuZOTrainer(SavingTrainer):
         )
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.is_distributed_loading_by_transformers:
             raise QuZOError(f"DeepSpeed, FSDP and tensor parallelism are not supported. {SHARDING_REMEDY}")
-        self._choice = Choice(self.model, args)
+        self._choice = Choice(self.model, args, self.train_dataset)
         if args.estimator != "auto" or self._has_stock_loss:
             self._choice.check_learning_rate()
 
@@ -112,7 +112,8 @@ class QuZOTrainer(SavingTrainer):
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
             replicas.start_alike(self.model, self.args.device)
-            self._choice = Choice(self.model, self.args)  # afresh: the model may have been replaced or restored
+            # Afresh: the model may have been replaced or restored.
+            self._choice = Choice(self.model, self.args, self.train_dataset)
             self.optimizer = self._optimizer = QuZOOptimizer(self.estimator, self.peak_learning_rate, self.args.seed)
         return self.optimizer
 

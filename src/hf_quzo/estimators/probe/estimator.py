@@ -65,7 +65,7 @@ class Probe(Estimator):
     def _enter_regime(self) -> list[Target]:
         """The one that the state names, or else the model's first. Returns its targets."""
         name = self.state.get("regime", next(iter(self._layers_in)))
-        self.regime, layers = REGIMES[name], self._layers_in[name]
+        self.regime, layers = REGIMES[name].for_rows(self.settings.train_rows), self._layers_in[name]
         sharing = [target.name for target in layers if target.module in self._writers]
         self._noise_of = {name: f"segment {index * SEGMENTS // len(sharing)}" for index, name in enumerate(sharing)}
         return layers + self._heads

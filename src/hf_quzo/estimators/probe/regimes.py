@@ -1,11 +1,13 @@
 """The settings of a probe step, for each of the situations that call for their own."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 TEXT_TOKENS_A_ROW, PROSE_TOKENS_A_ROW = 3, 16  # scored ones, on average
+FEWEST_ROWS, ENOUGH_ROWS = 32, 1000
+FEW_ROWS_DAMPING, FEW_ROWS_STRETCH = 10.0, 4.0  # at the fewest
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,16 @@ class Regime:
     own_share: float = 1.5  # of the learning rate, for the estimate from a token's own copies
     longest_step: float = 0.06  # relative to a layer's output, for a learning rate of 1
     damping: float = 0.25
+    extra_damping: float = 0.0  # a part that does not grow with the rank of the gradients
     most_damped: int = 128  # the number of learnt tokens up to which the damping grows
     most_sources: int = 128
     most_learnt: int = 384
     most_skimmed: int = 0  # further tokens, which get no copies and teach the top blocks alone
     gathers_always: bool = False  # in a low-rank factor, on int8 too
+
+    def for_rows(self, rows: int | None) -> "Regime":
+        """The settings for a training set of this size, if it is known."""
+        return self
 
     def affordable_sources(self, scored: Tensor) -> int:
         """At this ratio, copies add about a third to the forward pass."""
@@ -34,7 +41,7 @@ class Regime:
 
     def ridge_damping(self, tokens: int, directions: float) -> float:
         """With many tokens and many directions, a light damping would learn each token by heart."""
-        return self.damping * directions * min(max(tokens, 16), self.most_damped) / 16
+        return (self.damping * directions + self.extra_damping) * min(max(tokens, 16), self.most_damped) / 16
 
 
 class TextRegime(Regime):
@@ -48,6 +55,19 @@ class TextRegime(Regime):
         return self.longest_step * math.sqrt(copies_a_token / 16)
 
 
+class EncoderRegime(Regime):
+    """A mask's features hold much besides the label, and with few rows a light damping would fit those."""
+
+    def for_rows(self, rows: int | None) -> Regime:
+        """As in ridge regression, the damping goes with one over the rows. Steps grow to make up for it."""
+        if not rows or rows >= ENOUGH_ROWS:
+            return self
+        scarcity = min(1.0, FEWEST_ROWS / rows)
+        stretch = math.sqrt(1 + (FEW_ROWS_STRETCH**2 - 1) * scarcity)
+        longer = replace(self, own_share=self.own_share * stretch, longest_step=self.longest_step * stretch)
+        return replace(longer, extra_damping=FEW_ROWS_DAMPING * scarcity)
+
+
 REGIMES = {
     "labels": Regime(),
     "text": TextRegime(2 / 3, own_share=4.0, damping=0.75, most_damped=64, most_sources=256, most_learnt=256),
@@ -55,7 +75,7 @@ REGIMES = {
     # Their gains are small beside the noise of sampling and of rounding, most of which a low rank leaves out.
     "prose": Regime(longest_step=0.03, most_learnt=128, most_skimmed=1024, gathers_always=True),
     # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
-    "encoder": Regime(0.75, longest_step=0.025, damping=0.1),
+    "encoder": EncoderRegime(0.75, longest_step=0.025, damping=0.1),
 }
 CAUSAL_REGIMES = ("labels", "text", "prose")
 
