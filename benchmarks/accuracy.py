@@ -14,24 +14,27 @@ class Row:
     run: dict[str, Any]  # the arguments of tuning.tune, or without a task those of tuning.tune_new_head
     steps: int
     lora_steps: int = 0
-    seeds: int = 1
     metric: str = "accuracy"
     by_gain: bool = False  # judged by its gain over the untuned model, so int4 needs an untuned figure of its own
     int8_extras: dict[str, Any] = field(default_factory=dict)  # what else to score, for a table that shares this run
 
     def runs(self, suite: Suite, method: str, **settings: Any) -> list[Result]:
-        steps = {"auto": self.steps, "lora": self.lora_steps}.get(method)
-        if steps == 0 or (steps is None and "task" not in self.run):
-            return []
-        calls = [{"steps": steps, "seed": seed} for seed in range(self.seeds)] if steps else [{}]
         function = "tuning.tune" if "task" in self.run else "tuning.tune_new_head"
-        return suite.run_all(function, [{**self.run, "method": method, **settings, **call} for call in calls])
+        call = {**self.run, "method": method, **settings}
+        if method == "untuned":
+            return [suite.run(function, **call)] if "task" in self.run else []
+        steps = self.lora_steps if method == "lora" else self.steps
+        return suite.run_seeds(function, steps=steps, **call) if steps else []
 
     def cell(self, suite: Suite, method: str, **settings: Any) -> str:
+        """The mean, half the range of the seeds if there are several, and the seconds of training."""
         if not (runs := self.runs(suite, method, **settings)):
             return ""
-        score = format(mean(runs, self.metric), ".3f" if self.metric == "loss" else ".1%")
-        return score + f" ({mean(runs, 'seconds'):.0f} s)" * bool(runs[0]["steps"])
+        scale, form = (1, ".3f") if self.metric == "loss" else (100, ".1f")
+        scores = [scale * run[self.metric] for run in runs]
+        spread = f" ± {(max(scores) - min(scores)) / 2:{form}}" if len(runs) > 1 else ""
+        seconds = f" ({mean(runs, 'seconds'):.0f} s)" if runs[0]["steps"] else ""
+        return f"{scale * mean(runs, self.metric):{form}}{spread}{seconds}"
 
 
 REASONING: dict[str, Any] = {"also": ["arc_easy", "piqa"], "rows": 500}
@@ -44,7 +47,7 @@ ROWS = [
     Row("SQuAD, exact match", {"task": "squad"}, 30, 30, metric="exact_match"),
     ALPACA,
     Row("COPA", {"task": "copa"}, 30, 30, by_gain=True),
-    Row("ARC-Easy", {"task": "arc_easy", "rows": 500}, 20, 20, by_gain=True),
+    Row("ARC-Easy", {"task": "arc_easy", "rows": 500}, 30, 20, by_gain=True),
     Row("RoBERTa-large, TREC 16-shot", {"task": "trec", "model": LARGE, "shots": 16}, 150),
     Row("RoBERTa-large, SST-2 16-shot", {"task": "sst2", "model": LARGE, "shots": 16}, 150),
     Row("RoBERTa-base, TREC with a new head", {"model": BASE}, 150, 60),
@@ -58,11 +61,11 @@ VARIANTS = [
 
 def main() -> None:
     suite = Suite(__doc__)
-    print_header("task", "steps, ours / LoRA's", "seeds", "untuned", "LoRA", "int8", "int4")
+    print_header("task", "steps, ours / LoRA's", "untuned", "LoRA", "int8", "int4")
     for row in (row for row in ROWS if suite.wants(row.name)):
         cells = [row.cell(suite, "untuned"), row.cell(suite, "lora"), row.cell(suite, "auto", **row.int8_extras)]
         steps = f"{row.steps} / {row.lora_steps or '-'}"
-        print_row(row.name, steps, row.seeds, *cells, row.cell(suite, "auto", weights="int4"))
+        print_row(row.name, steps, *cells, row.cell(suite, "auto", weights="int4"))
     print_header("variant", "accuracy")
     for row in (row for row in VARIANTS if suite.wants(row.name)):
         print_row(row.name, row.cell(suite, "auto"))

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 SMALL = "HuggingFaceTB/SmolLM2-135M"
+SEEDS, LONGEST_REPEATED = 3, 300
 Result = dict[str, Any]
 
 
@@ -36,6 +38,18 @@ class Suite:
 
     def run(self, function: str, **arguments: Any) -> Result:
         """`function` is "module.name" in this folder. It gets the arguments, and the suite's device and data."""
+        return self._record(function, arguments)["result"]
+
+    def run_seeds(self, function: str, **arguments: Any) -> list[Result]:
+        """With three seeds, or with one if that takes five minutes or more, loading and scoring included."""
+        quick = self._record(function, {**arguments, "seed": 0})["seconds"] < LONGEST_REPEATED
+        return self.run_all(function, [{**arguments, "seed": seed} for seed in range(SEEDS if quick else 1)])
+
+    def run_all(self, function: str, calls: Iterable[dict[str, Any]]) -> list[Result]:
+        with ThreadPoolExecutor(self.options.jobs) as pool:
+            return list(pool.map(lambda arguments: self.run(function, **arguments), calls))
+
+    def _record(self, function: str, arguments: dict[str, Any]) -> dict[str, Any]:
         options = self.options
         call = {"function": function, "device": options.device, "threads": options.threads, **arguments}
         path = options.results / f"{hashlib.sha256(json.dumps(call, sort_keys=True).encode()).hexdigest()[:16]}.json"
@@ -45,11 +59,7 @@ class Suite:
             limits = {"OMP_NUM_THREADS": str(options.threads), "QUZO_DATA": str(options.data), **hidden}
             command = [sys.executable, __file__, json.dumps(call), str(path)]
             subprocess.run(command, env=os.environ | limits, check=True, stdout=subprocess.DEVNULL)
-        return json.loads(path.read_text())["result"]
-
-    def run_all(self, function: str, calls: Iterable[dict[str, Any]]) -> list[Result]:
-        with ThreadPoolExecutor(self.options.jobs) as pool:
-            return list(pool.map(lambda arguments: self.run(function, **arguments), calls))
+        return json.loads(path.read_text())
 
 
 def mean(results: Sequence[Result], name: str) -> float:
@@ -69,8 +79,10 @@ def print_header(*names: str) -> None:
 def _serve(call: dict[str, Any], path: Path) -> None:
     module, name = call["function"].split(".")
     arguments = {key: value for key, value in call.items() if key not in ("function", "threads")}
+    start = time.perf_counter()
     result = getattr(__import__(module), name)(**arguments)
-    path.with_suffix(".draft").write_text(json.dumps({"call": call, "result": result}))
+    record = {"call": call, "result": result, "seconds": time.perf_counter() - start}
+    path.with_suffix(".draft").write_text(json.dumps(record))
     path.with_suffix(".draft").replace(path)
 
 
