@@ -67,7 +67,7 @@ def test_a_share_with_nothing_to_skim_joins_one_that_has():
     parts = [probe.measure(loss, Step(0, 0, share, 2)) for share, loss in enumerate(losses)]
     ranks = [len(change.right) for _, change in probe.updates(parts, Step(0, 0, shares=2), 1.0)]
     learnt = LENGTH - 1 + REGIMES["prose"].most_learnt // 2
-    assert ranks == [learnt] * 4 + [9 * (LENGTH - 1)] * 2
+    assert ranks == [learnt] * 6 + [9 * (LENGTH - 1)] * 2
 
 
 def test_layers_below_the_top_are_tuned_without_skimming(tmp_path):

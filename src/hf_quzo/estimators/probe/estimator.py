@@ -46,7 +46,7 @@ class Probe(Estimator):
         self._writers = residual_writers(self.blocks, inner.config.get_text_config().hidden_size)
         # Found now for each regime, because trainable parameters cannot be told apart while a loss is measured.
         self._layers_in = {
-            name: probed_targets(model, self.blocks, self._writers, self.settings, regime.depth, regime.gathers_always)
+            name: probed_targets(model, self.blocks, self._writers, self.settings, regime)
             for name, regime in REGIMES.items()
             if (name in CAUSAL_REGIMES) == causal
         }

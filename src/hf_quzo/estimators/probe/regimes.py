@@ -26,7 +26,7 @@ class Regime:
     most_sources: int = 128
     most_learnt: int = 384
     most_skimmed: int = 0  # further tokens, which get no copies and teach the top blocks alone
-    gathers_always: bool = False  # in a low-rank factor, on int8 too
+    gathered_rank: int | None = None  # if set, updates gather in a factor of this rank, on int8 too
 
     def for_rows(self, rows: int | None) -> "Regime":
         """The settings for a training set of this size, if it is known."""
@@ -68,12 +68,12 @@ class EncoderRegime(Regime):
         return replace(longer, extra_damping=FEW_ROWS_DAMPING * scarcity)
 
 
+_TEXT = TextRegime(2 / 3, own_share=4.0, damping=0.75, most_damped=64, most_sources=256, most_learnt=256)
 REGIMES = {
     "labels": Regime(),
-    "text": TextRegime(2 / 3, own_share=4.0, damping=0.75, most_damped=64, most_sources=256, most_learnt=256),
-    # Long answers have more tokens than can be copied, and gain more from seeing all than from seeing some well.
-    # Their gains are small beside the noise of sampling and of rounding, most of which a low rank leaves out.
-    "prose": Regime(longest_step=0.03, most_learnt=128, most_skimmed=1024, gathers_always=True),
+    "text": _TEXT,
+    # Long answers have more tokens than can be copied. A low rank keeps what they share, and not each row's words.
+    "prose": replace(_TEXT, most_skimmed=1024, gathered_rank=8),
     # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
     "encoder": EncoderRegime(0.75, longest_step=0.025, damping=0.1),
 }

@@ -20,7 +20,7 @@ DEPTH = 1 / 6  # the share of the blocks, from the top
 TOKENS_A_SOLVE = 256
 FLATTENING = 30.0
 DAMPING, CENTRING = 10.0, 0.7
-LONGEST_STEP = 0.1  # relative to the last block's output, for a learning rate of 1
+LONGEST_STEP = 0.05  # relative to the last block's output, for a learning rate of 1
 
 
 def top_paths(blocks: nn.ModuleList, layers: list[Target], direct: dict[str, float]) -> dict[int, float]:
