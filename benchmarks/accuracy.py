@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness import Result, Suite, mean, print_header, print_row
+from harness import Result, Suite, mean, print_header, print_row, summary
 
 BASE, LARGE = "FacebookAI/roberta-base", "FacebookAI/roberta-large"
 
@@ -27,14 +27,11 @@ class Row:
         return suite.run_seeds(function, steps=steps, **call) if steps else []
 
     def cell(self, suite: Suite, method: str, **settings: Any) -> str:
-        """The mean, half the range of the seeds if there are several, and the seconds of training."""
+        """The score, and the seconds of training where they are to be compared with LoRA's."""
         if not (runs := self.runs(suite, method, **settings)):
             return ""
-        scale, form = (1, ".3f") if self.metric == "loss" else (100, ".1f")
-        scores = [scale * run[self.metric] for run in runs]
-        spread = f" ± {(max(scores) - min(scores)) / 2:{form}}" if len(runs) > 1 else ""
-        seconds = f" ({mean(runs, 'seconds'):.0f} s)" if runs[0]["steps"] else ""
-        return f"{scale * mean(runs, self.metric):{form}}{spread}{seconds}"
+        timed = runs[0]["steps"] and "weights" not in self.run | settings
+        return summary(runs, self.metric) + (f" ({mean(runs, 'seconds'):.0f} s)" if timed else "")
 
 
 REASONING: dict[str, Any] = {"also": ["arc_easy", "piqa"], "rows": 500}

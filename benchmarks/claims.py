@@ -1,9 +1,9 @@
-"""The QuZO paper's claims, tried on SmolLM2-135M with one seed."""
+"""The QuZO paper's claims, tried on SmolLM2-135M."""
 
 from typing import Any
 
 from accuracy import ALPACA, REASONING
-from harness import Suite, print_header, print_row
+from harness import Suite, print_header, print_row, summary
 
 BITS, GRIDS = (8, 4, 2), {"float8": {"weights": "float8"}, "int8": {}, "int4": {"weights": "int4"}}
 DIRECTION_STEPS, GRADIENT_STEPS = 60, 20
@@ -13,8 +13,8 @@ def main() -> None:
     suite = Suite(__doc__)
 
     def trec(name: str, method: str, steps: int, variants: list[dict[str, Any]]) -> None:
-        calls = [{"task": "trec", "method": method, "steps": steps, **variant} for variant in variants]
-        print_row(name, *(f"{run['accuracy']:.1%}" for run in suite.run_all("tuning.tune", calls)))
+        cells = (suite.run_seeds("tuning.tune", task="trec", method=method, steps=steps, **how) for how in variants)
+        print_row(name, *(summary(runs, "accuracy") for runs in cells))
 
     if suite.wants("bits"):
         print_header(f"TREC, int8, {DIRECTION_STEPS} steps", *(f"{bits}-bit directions" for bits in BITS))
@@ -28,7 +28,7 @@ def main() -> None:
         for name, grid, steps in [("int8", GRIDS["int8"], 100), ("int4", GRIDS["int4"], 200)]:
             calls = [{"method": "untuned"}, {"method": "qrge2", "steps": steps}]
             runs = suite.run_all("tuning.tune", [{"task": "sst2", **grid, **call} for call in calls])
-            print_row(f"{name}, {steps} steps", *(f"{run['accuracy']:.1%}" for run in runs))
+            print_row(f"{name}, {steps} steps", *(summary([run], "accuracy") for run in runs))
     if suite.wants("straight-through"):
         print_header("TREC", *GRIDS)
         for name, method, steps in [
@@ -42,9 +42,9 @@ def main() -> None:
         print_header(f"zero-shot, first {REASONING['rows']} rows", "ARC-Easy", "PIQA")
         tasks, rows = REASONING["also"], REASONING["rows"]
         before = suite.run_all("tuning.tune", [{"task": task, "method": "untuned", "rows": rows} for task in tasks])
-        print_row("untuned", *(f"{run['accuracy']:.1%}" for run in before))
-        after = ALPACA.runs(suite, "auto", **ALPACA.int8_extras)[0]
-        print_row(f"after {ALPACA.steps} steps on Alpaca", *(f"{after[task]:.1%}" for task in tasks))
+        print_row("untuned", *(summary([run], "accuracy") for run in before))
+        after = ALPACA.runs(suite, "auto", **ALPACA.int8_extras)
+        print_row(f"after {ALPACA.steps} steps on Alpaca", *(summary(after, task) for task in tasks))
 
 
 if __name__ == "__main__":

@@ -66,6 +66,14 @@ def mean(results: Sequence[Result], name: str) -> float:
     return fmean(result[name] for result in results)
 
 
+def summary(results: Sequence[Result], name: str) -> str:
+    """The mean, in percent unless it is a loss, and half the range if there are several results."""
+    scale, form = (1, ".3f") if name == "loss" else (100, ".1f")
+    scores = [scale * result[name] for result in results]
+    spread = f" ± {(max(scores) - min(scores)) / 2:{form}}" if len(scores) > 1 else ""
+    return f"{fmean(scores):{form}}{spread}"
+
+
 def print_row(*cells: Any) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
