@@ -49,13 +49,13 @@ def chosen_layers(model: nn.Module, patterns: Patterns) -> dict[str, QuantLinear
 
 
 def layer_targets(
-    model: nn.Module, layers: dict[str, QuantLinear], rank: int | None, seed: int, usual_rank: int, always: bool = False
+    model: nn.Module, layers: dict[str, QuantLinear], rank: int | None, seed: int, usual_rank: int
 ) -> list[Target]:
-    """Unless `rank` is given, updates gather beside coarse grids or `always`, in a small share of the model's bytes."""
+    """Unless `rank` is given, updates gather beside coarse grids only, within a small share of the model's bytes."""
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     bytes_a_rank = 4 * sum(layer.in_features + layer.out_features for layer in layers.values())
     fitting = max(1, min(usual_rank, int(max(PENDING_SHARE * size, PENDING_ALLOWANCE) / max(bytes_a_rank, 1))))
-    ranks = {name: fitting * (always or layer.grid.coarse) if rank is None else rank for name, layer in layers.items()}
+    ranks = {name: fitting * layer.grid.coarse if rank is None else rank for name, layer in layers.items()}
     return [
         GatheredTarget(name, layer, ranks[name], seed) if ranks[name] else CodesTarget(name, layer)
         for name, layer in layers.items()

@@ -108,7 +108,7 @@ class CodesTarget(Target):
 
 
 class GatheredTarget(Target):
-    """A layer whose updates gather in a low-rank factor and are rounded in once.
+    """A layer on a coarse grid, whose updates gather in a low-rank factor and are rounded in once.
 
     A dense change has the shape of the left factor. The right one then stays fixed, with rows of length 1.
     """
@@ -154,8 +154,7 @@ class GatheredTarget(Target):
             left = left.add(change.rows(), alpha=self.unit)
         else:
             left, right = truncated_sum(left, right, change.left, change.right)
-            # On a fine grid one rounding does too little harm to be worth the inputs' memory.
-            self._inputs, self._directions = change.inputs if self.module.grid.coarse else None, None
+            self._inputs, self._directions = change.inputs, None
         self.module.pending_left, self.module.pending_right = left.contiguous(), right.contiguous()
         return Tally()
 

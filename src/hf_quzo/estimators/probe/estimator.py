@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import Estimator, Loss, Measurement, Step, Unsupported
-from hf_quzo.estimators.probe import skimming, solving
+from hf_quzo.estimators.probe import solving
 from hf_quzo.estimators.probe.blocks import find_blocks, locate_scored
 from hf_quzo.estimators.probe.estimates import estimate, joined
 from hf_quzo.estimators.probe.head import head_changes
 from hf_quzo.estimators.probe.layers import head_targets, probed_targets, residual_writers
 from hf_quzo.estimators.probe.observation import Observation, observe
 from hf_quzo.estimators.probe.plan import make_plan
-from hf_quzo.estimators.probe.regimes import CAUSAL_REGIMES, REGIMES, causal_regime
+from hf_quzo.estimators.probe.regimes import REGIMES, TEXT_TOKENS_A_ROW
 from hf_quzo.estimators.targets import LowRank, Target
 from hf_quzo.quant.linear import quantized_layers
 from hf_quzo.quant.structure import without_peft
@@ -46,9 +46,8 @@ class Probe(Estimator):
         self._writers = residual_writers(self.blocks, inner.config.get_text_config().hidden_size)
         # Found now for each regime, because trainable parameters cannot be told apart while a loss is measured.
         self._layers_in = {
-            name: probed_targets(model, self.blocks, self._writers, self.settings, regime)
-            for name, regime in REGIMES.items()
-            if (name in CAUSAL_REGIMES) == causal
+            name: probed_targets(model, self.blocks, self._writers, self.settings, REGIMES[name].depth)
+            for name in (("labels", "text") if causal else ("encoder",))
         }
         self._heads = head_targets(model)
         half_precision = inner.dtype.itemsize < 4
@@ -97,8 +96,9 @@ class Probe(Estimator):
         try:
             if not (scored := locate_scored(self.blocks, loss)).any():
                 return False
-            if "gains" not in self.state and (regime := causal_regime(scored)) in self._layers_in:
-                self.adopt({"regime": regime})
+            is_text = "text" in self._layers_in and scored.sum() >= TEXT_TOKENS_A_ROW * len(scored)
+            if is_text and "gains" not in self.state:
+                self.adopt({"regime": "text"})
             layers = self.layers
             plan = make_plan(scored, replace(step, shares=1), len(layers), self.regime)
             plan = replace(plan, sources=plan.sources[:CALIBRATED_TOKENS], spared=0)
@@ -133,7 +133,6 @@ class Probe(Estimator):
             with torch.no_grad():
                 return {"loss": loss().float()}
         layers, plan = self.layers, make_plan(scored, step, self.copies, self.regime)
-        plan.skimming = frozenset(self._skimming_layers() if len(plan.skimmed) else ())
         gains = [self.state.get("gains", {}).get(target.name, 1.0) for target in layers]
 
         def noise(index: int, sources: slice) -> Tensor:
@@ -151,11 +150,7 @@ class Probe(Estimator):
             **{f"inputs {index}": sample for index, sample in seen.inputs.items()},
             **{f"head inputs {index}": inputs for index, (inputs, _) in enumerate(seen.heads)},
             **{f"head gradients {index}": gradients for index, (_, gradients) in enumerate(seen.heads)},
-            **skimming.measured(seen, plan),
         }
-
-    def _skimming_layers(self) -> dict[int, float]:
-        return skimming.top_paths(self.blocks, self.layers, self.state.get("direct", {}))
 
     def signs(self, target: Target, step: Step, count: int) -> Tensor:
         """ξ for each of a share's copies. Random signs are exact on any grid, so Q-RGE2's two roundings coincide."""
@@ -187,7 +182,6 @@ class Probe(Estimator):
         found = estimate(parts, direct, fall, rate, self.regime, layers[-1].device)
         tokens = len(found.mixing)
         damping = self.regime.ridge_damping(tokens, found.directions)
-        skim, paths = skimming.skim(parts, fall, rate, layers[-1].device), self._skimming_layers()
         noise, mixed = None, torch.empty(0)
         for index, target in enumerate(layers):
             if noise != (noise := self._noise_of.get(target.name, target.name)):
@@ -196,10 +190,7 @@ class Probe(Estimator):
             change = change + direct[index] * found.along_stream.to(target.device) if direct[index] else change
             if f"inputs {index}" in parts[0]:  # otherwise it has the same inputs as the layer before
                 solved = solving.ridge(_inputs(parts, index, target.device), tokens, damping, CENTRING)
-            update = LowRank(-sizes[index] * change.T, *solved)
-            if skim and index in paths:
-                update = skim.added_to(update, index, 1 / (paths[index] * len(paths)))
-            yield target, update
+            yield target, LowRank(-sizes[index] * change.T, *solved)
 
     def _all_signs(self, target: Target, parts: list[Measurement], step: Step) -> Tensor:
         shares = ((replace(step, share=int(part["share"])), part["responses"][..., 0].numel()) for part in parts)

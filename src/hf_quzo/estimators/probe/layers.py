@@ -7,7 +7,6 @@ from torch import nn
 
 from hf_quzo.estimators import selection
 from hf_quzo.estimators.base import Settings, Unsupported
-from hf_quzo.estimators.probe.regimes import Regime
 from hf_quzo.estimators.targets import LoraTarget, Target
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.structure import body_of, without_peft
@@ -28,10 +27,10 @@ def residual_writers(blocks: nn.ModuleList, width: int) -> set[nn.Module]:
 
 
 def probed_targets(
-    model: nn.Module, blocks: nn.ModuleList, writers: set[nn.Module], settings: Settings, regime: Regime
+    model: nn.Module, blocks: nn.ModuleList, writers: set[nn.Module], settings: Settings, depth: float
 ) -> list[Target]:
-    """Bottom up. Unless `target_modules` says otherwise, the writers in the regime's share of the blocks."""
-    in_blocks, upper = set(blocks.modules()), set(blocks[int(len(blocks) * (1 - regime.depth)) :].modules())
+    """Bottom up. Unless `target_modules` says otherwise, the writers in the top `depth` share of the blocks."""
+    in_blocks, upper = set(blocks.modules()), set(blocks[int(len(blocks) * (1 - depth)) :].modules())
 
     def usual(layers: dict[str, Any]) -> dict[str, Any]:
         high = {name: layer for name, layer in layers.items() if layer in upper and not name.endswith(_KEYS)} or layers
@@ -44,8 +43,7 @@ def probed_targets(
     layers = usual(layers) if settings.target_modules is None else layers
     if not set(layers.values()) <= in_blocks:
         raise Unsupported("some of the layers to tune lie outside the model's main stack of blocks")
-    rank, always = regime.gathered_rank or PENDING_RANK, regime.gathered_rank is not None
-    return selection.layer_targets(model, layers, settings.pending_rank, settings.seed, rank, always)
+    return selection.layer_targets(model, layers, settings.pending_rank, settings.seed, PENDING_RANK)
 
 
 def head_targets(model: nn.Module) -> list[Target]:

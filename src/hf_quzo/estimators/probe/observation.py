@@ -28,8 +28,6 @@ class Observation:
     sizes: dict[int, Tensor] = field(default_factory=dict)  # each layer's output RMS
     inputs: dict[int, Tensor] = field(default_factory=dict)  # learnt, then spared; absent if as the layer before
     heads: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # each head layer's inputs and output gradients
-    skimmed_inputs: dict[int, Tensor] = field(default_factory=dict)
-    output_size: Tensor = field(default_factory=lambda: torch.zeros(()))  # the last block's, as a token's length
 
 
 def observe(
@@ -61,7 +59,6 @@ def observe(
         raise Unsupported("some tuned layers do not see every token")
     originals = leaves[0].detach().flatten(0, 1)[plan.sources.to(hidden.device)].float()
     seen.loss, seen.gradient = value.detach().float(), gradient.flatten(0, 1)
-    seen.output_size = originals.norm(dim=1).sort().values[len(originals) // 2]
     seen.responses = hidden[:, 1:] - hidden[:, :1]
     seen.mismatch = float(((hidden[:, 0] - originals).norm(dim=1) / originals.norm(dim=1)).max())
     for head, head_gradient in zip(heads, head_gradients, strict=True):
@@ -96,8 +93,6 @@ class _Watcher:
             self._sampled = self._choose_tokens() if self._sampled is None else self._sampled
             self.observation.inputs[index] = x.flatten(0, 1)[self._sampled.to(x.device)].bfloat16()
         self._latest = (index, weakref.ref(x))
-        if index in self.plan.skimming:
-            self.observation.skimmed_inputs[index] = x.flatten(0, 1)[self.plan.skimmed.to(x.device)].bfloat16()
 
     def _choose_tokens(self) -> Tensor:
         plan = self.plan

@@ -1,7 +1,7 @@
 """Decides which of a micro-batch's tokens are learnt from and which are copied."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ FEWEST_SOURCES = 16
 
 @dataclass
 class Plan:
-    """`learnt`, `sources` and `skimmed` are indices into the flattened batch."""
+    """`learnt` and `sources` are indices into the flattened batch."""
 
     scored: Tensor  # a (batch, tokens) mask of all that enter the loss
     learnt: Tensor  # those among them that the update is for
@@ -24,8 +24,6 @@ class Plan:
     copies: int  # of each source
     spared: int  # how many unscored tokens the update should leave alone
     stream: Stream
-    skimmed: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))  # scored, and not in `learnt`
-    skimming: frozenset[int] = frozenset()  # the layers that learn from those
 
 
 def make_plan(scored: Tensor, step: Step, copies: int, regime: Regime) -> Plan:
@@ -35,10 +33,8 @@ def make_plan(scored: Tensor, step: Step, copies: int, regime: Regime) -> Plan:
     inside = (padded[:, :-2] & padded[:, 2:]).flatten()
     tokens = scored.flatten().nonzero()[:, 0]
     tokens = tokens[stream.permutation(len(tokens))]
-    tokens = tokens[inside[tokens].argsort(stable=True)]
-    learnt = tokens[: math.ceil(regime.most_learnt / step.shares)]
-    skimmed = tokens[len(learnt) :][: math.ceil(regime.most_skimmed / step.shares)]
+    learnt = tokens[inside[tokens].argsort(stable=True)][: math.ceil(regime.most_learnt / step.shares)]
     fewest, most = math.ceil(FEWEST_SOURCES / step.shares), math.ceil(regime.most_sources / step.shares)
     count = min(max(regime.affordable_sources(scored), fewest), most)
     sources = learnt[torch.arange(count) % len(learnt)]
-    return Plan(scored, learnt, sources, copies, math.ceil(SPARED / step.shares), stream, skimmed)
+    return Plan(scored, learnt, sources, copies, math.ceil(SPARED / step.shares), stream)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-TEXT_TOKENS_A_ROW, PROSE_TOKENS_A_ROW = 3, 16  # scored ones, on average
+TEXT_TOKENS_A_ROW = 3  # scored ones, on average
 FEWEST_ROWS, ENOUGH_ROWS = 32, 1000
 FEW_ROWS_DAMPING, FEW_ROWS_STRETCH = 10.0, 4.0  # at the fewest
 
@@ -25,8 +25,6 @@ class Regime:
     most_damped: int = 128  # the number of learnt tokens up to which the damping grows
     most_sources: int = 128
     most_learnt: int = 384
-    most_skimmed: int = 0  # further tokens, which get no copies and teach the top blocks alone
-    gathered_rank: int | None = None  # if set, updates gather in a factor of this rank, on int8 too
 
     def for_rows(self, rows: int | None) -> "Regime":
         """The settings for a training set of this size, if it is known."""
@@ -68,19 +66,9 @@ class EncoderRegime(Regime):
         return replace(longer, extra_damping=FEW_ROWS_DAMPING * scarcity)
 
 
-_TEXT = TextRegime(2 / 3, own_share=4.0, damping=0.75, most_damped=64, most_sources=256, most_learnt=256)
 REGIMES = {
     "labels": Regime(),
-    "text": _TEXT,
-    # Long answers have more tokens than can be copied. A low rank keeps what they share, and not each row's words.
-    "prose": replace(_TEXT, most_skimmed=1024, gathered_rank=8),
+    "text": TextRegime(2 / 3, own_share=4.0, damping=0.75, most_damped=64, most_sources=256, most_learnt=256),
     # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
     "encoder": EncoderRegime(0.75, longest_step=0.025, damping=0.1),
 }
-CAUSAL_REGIMES = ("labels", "text", "prose")
-
-
-def causal_regime(scored: Tensor) -> str:
-    """The name of the one for a batch with this (rows, tokens) mask of scored tokens."""
-    a_row = int(scored.sum()) / len(scored)
-    return "prose" if a_row >= PROSE_TOKENS_A_ROW else "text" if a_row >= TEXT_TOKENS_A_ROW else "labels"

@@ -28,7 +28,7 @@ def pooled_slopes(gradients: Tensor, responses: Tensor) -> Tensor:
     return gradients @ centred.flatten(0, 1).T
 
 
-def flattened(slopes: Tensor, by: float = FLATTENING) -> tuple[Tensor, float, float]:
+def flattened(slopes: Tensor) -> tuple[Tensor, float, float]:
     """Damp the strongest directions, which would otherwise set the step for all.
 
     Returns the damped slopes, their largest curvature, and the effective number of directions before damping.
@@ -37,9 +37,9 @@ def flattened(slopes: Tensor, by: float = FLATTENING) -> tuple[Tensor, float, fl
     top = float(strengths[-1])
     if top <= 0:
         return slopes, 0.0, 1.0
-    kept = (1 / (1 + by * strengths.clamp(min=0) / top)).float()
+    kept = (1 / (1 + FLATTENING * strengths.clamp(min=0) / top)).float()
     basis = vectors.float()
-    return (basis * kept) @ (basis.T @ slopes), top / (1 + by), float(strengths.sum()) / top
+    return (basis * kept) @ (basis.T @ slopes), top / (1 + FLATTENING), float(strengths.sum()) / top
 
 
 def ridge(inputs: Tensor, learnt: int, damping: float, centring: float) -> tuple[Tensor, Tensor]:
