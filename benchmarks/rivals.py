@@ -9,10 +9,11 @@ from optimum import quanto
 from torch import Tensor
 
 from hf_quzo import load_model
-from hf_quzo.estimators.selection import weight_size
+from hf_quzo.quant.structure import block_layers
 
 Loss = Callable[[Any], Tensor]
 Stepper = Callable[[Loss, float], None]  # (loss of a model, share of the peak rate)
+FLOAT_TYPES = ("float32", "bfloat16")
 QTYPES = {"int8": quanto.qint8, "int4": quanto.qint4, "float8": quanto.qfloat8}
 
 
@@ -30,14 +31,24 @@ def _adamw(model: Any, rate: float) -> Stepper:
     return step
 
 
-def lora(name: str, weights: str, device: str, checkpointing: bool = False, **loading: Any) -> tuple[Any, Stepper]:
-    """Rank 8 on every projection. Its forward pass has the same integer kernels and skips the same padding."""
-    base = load_model(name, weights, **loading).to(device)
-    task = "SEQ_CLS" if "auto_class" in loading else None
-    model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type=task))
+def lora(
+    name: str, weights: str, device: str, rate: float = 3e-3, depth: float = 0.5, checkpointing: bool = False
+) -> tuple[Any, Stepper]:
+    """Rank 8 on every projection of the top `depth` share of the blocks. `weights` may also be a float type.
+
+    Over codes, its forward pass has our integer kernels and skips the same padding.
+    """
+    loading = {"weights": "none", "dtype": weights} if weights in FLOAT_TYPES else {"weights": weights}
+    base = load_model(name, **loading).to(device)
+    blocks = base.config.num_hidden_layers
+    upper = list(range(int(blocks * (1 - depth)), blocks))
+    kinds = {name.rpartition(".")[2] for name in block_layers(base)}
+    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=sorted(kinds), layers_to_transform=upper)
+    model = peft.get_peft_model(base, config)
     if checkpointing:
         base.activation_checkpointing_enable()
-    return model.train(checkpointing), _adamw(model, 1e-3)
+        base.disable_input_require_grads()  # or the backward pass would go on through the frozen blocks
+    return model.train(checkpointing), _adamw(model, rate)
 
 
 def straight_through(name: str, weights: str, device: str, rate: float = 1e-4) -> tuple[Any, Stepper]:
@@ -50,26 +61,4 @@ def straight_through(name: str, weights: str, device: str, rate: float = 1e-4) -
     return model, _adamw(model, rate)
 
 
-def mezo(name: str, weights: str, device: str) -> tuple[Any, Stepper]:
-    """Float weights, perturbed in place from a seed. It gets qrge2's step size and its running normalisation."""
-    model = load_model(name, "none").to(device).requires_grad_(False)
-    size, squares = 0.01 * weight_size(model), list[float]()
-
-    def move(seed: int, distance: float) -> None:
-        generator = torch.Generator(device).manual_seed(seed)
-        for parameter in model.parameters():
-            parameter.add_(torch.empty_like(parameter).normal_(generator=generator), alpha=distance)
-
-    def step(loss: Loss, share: float) -> None:
-        seed = int(torch.randint(2**31, ()))
-        move(seed, 1e-3)
-        plus = float(loss(model))
-        move(seed, -2e-3)
-        slope = (plus - float(loss(model))) / 2e-3
-        squares.append(0.9 * squares[-1] + 0.1 * slope**2 if squares else slope**2)
-        move(seed, 1e-3 - share * size * slope / max(squares[-1], slope**2 / 4, 1e-20) ** 0.5)
-
-    return model, step
-
-
-RIVALS: dict[str, Callable[..., tuple[Any, Stepper]]] = {"lora": lora, "ste": straight_through, "float mezo": mezo}
+RIVALS: dict[str, Callable[..., tuple[Any, Stepper]]] = {"lora": lora, "ste": straight_through}

@@ -5,17 +5,19 @@ import random
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 import yaml
 from harness import HERE, SMALL, Result
-from rivals import RIVALS, Stepper
+from rivals import FLOAT_TYPES, RIVALS, Stepper
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, set_seed
 
 from hf_quzo import QuZOConfig, QuZOTrainer, load_model
-from hf_quzo.tasks import TaskOptions, read_table
-from hf_quzo.tasks.scorers.scorer import on_device
+from hf_quzo.scoring import logits_at
+from hf_quzo.tasks import Generation, TaskOptions, read_table
+from hf_quzo.tasks.scorers.scorer import Encoded, on_device, scored_tokens
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import prepare_training
 from hf_quzo.workflow.job import Job
@@ -39,12 +41,23 @@ def job_for(task: str, model: str, shots: int | None = None, **settings: Any) ->
     return job
 
 
-def scores(job: Job, model: Any, rows: int | None = None) -> Result:
-    held_out = job.held_out_rows[:rows]
-    if "instruction" in job.data.task.template:  # long answers are judged by their loss, so nothing is generated
-        job.scorer._generate = lambda _, batch: ["-"] * len(batch)  # type: ignore[attr-defined]
-    metrics = score_model(model, job.data.task, job.scorer, held_out, BATCH, Console(quiet=True), "").metrics
+def scores(job: Job, model: Any, rows: list[Encoded]) -> Result:
+    if isinstance(job.data.task, Generation) and "question" not in job.data.task.template:
+        return forced_scores(job, model.eval(), rows)
+    metrics = score_model(model, job.data.task, job.scorer, rows, BATCH, Console(quiet=True), "").metrics
     return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+
+
+@torch.no_grad()
+def forced_scores(job: Job, model: Any, rows: list[Encoded]) -> Result:
+    """Greedy decoding is exactly right where each token of the answer is the likeliest, so nothing is generated."""
+    losses, exact = list[float](), 0
+    for part in (rows[start : start + 8] for start in range(0, len(rows), 8)):
+        batch = on_device(job.scorer.collate(part), model)
+        logits = logits_at(model, *scored_tokens(batch))
+        losses += torch.nn.functional.cross_entropy(logits, batch["targets"], reduction="none").tolist()
+        exact += len(part) - len(batch["rows"][logits.argmax(1) != batch["targets"]].unique())
+    return {"loss": fmean(losses), "exact_match": exact / len(rows), "rows": len(rows)}
 
 
 def tune(
@@ -59,43 +72,53 @@ def tune(
     rows: int | None = None,
     also: tuple[str, ...] = (),
     seconds: float | None = None,
+    searching: bool = False,
+    rival: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Result:
-    """`method` is an estimator, a rival or "untuned". A rival given `seconds` takes as many steps as fit."""
+    """`method` is an estimator, "untuned", or a rival with the options `rival`, which takes `steps` or `seconds`.
+
+    When `searching`, `rows` of the training rows are held out and scored, and the validation rows are not looked at.
+    """
     set_seed(seed)
-    job = job_for(task, model, shots, weights=weights, seed=seed, **settings)
+    job = job_for(task, model, shots, weights="int8" if weights in FLOAT_TYPES else weights, seed=seed, **settings)
+    if searching:
+        shuffled = random.Random(0).sample(job.train_rows, len(job.train_rows))
+        job.held_out_rows, job.train_rows = shuffled[:rows], shuffled[rows:]
     if method in RIVALS:
-        tuned, step = RIVALS[method](model, weights, device)
-        batches = lambda rows: on_device(job.scorer.collate(rows), tuned)  # noqa: E731
-        steps, spent = take_steps(
-            step, job.train_rows, lambda m, rows: job.scorer.loss(m, batches(rows)), steps, seconds
-        )
+        tuned, step = RIVALS[method](model, weights, device, **rival or {})
+        steps, spent = take_steps(step, job, steps, seconds)
     elif method == "untuned":
         tuned, spent = job.load(), 0.0
     else:
         with tempfile.TemporaryDirectory() as folder:
-            trainer = job.trainer(
-                job.load(), job.config(folder, estimator=method, max_steps=steps, save_strategy="no"), []
-            )
+            config = job.config(folder, estimator=method, max_steps=steps, save_strategy="no")
+            trainer, start = job.trainer(job.load(), config, []), clock(device)
             trainer.train()
+            spent = clock(device) - start
             trainer.save_model()
-            tuned, spent = load_model(folder).to(device), trainer.train_seconds
-    others = {other: scores(job_for(other, model), tuned, rows)["accuracy"] for other in also}
-    return {"steps": steps, "seconds": spent, **scores(job, tuned, rows), **others}
+            tuned = load_model(folder).to(device)
+    jobs = {other: job_for(other, model) for other in also}
+    others = {name: scores(other, tuned, other.held_out_rows[:rows])["accuracy"] for name, other in jobs.items()}
+    return {"steps": steps, "seconds": spent, **scores(job, tuned, job.held_out_rows[:rows]), **others}
 
 
-def take_steps(
-    step: Stepper, rows: list[Any], loss: Any, steps: int, seconds: float | None = None
-) -> tuple[int, float]:
-    """With QuZOTrainer's schedule: constant, and then falling to 0 over the second half."""
-    queue, done, start = list[Any](), 0, time.perf_counter()
-    while (progress := (time.perf_counter() - start) / seconds if seconds else done / steps) < 1:
-        queue = queue if len(queue) >= BATCH else random.sample(rows, len(rows))
-        batch, queue, done = queue[:BATCH], queue[BATCH:], done + 1
-        step(lambda model, batch=batch: loss(model, batch), min(1, 2 * (1 - progress)))  # type: ignore[misc]
-    if torch.cuda.is_initialized():
+def clock(device: str) -> float:
+    """On one CPU thread, the processor's time, which other programs on the machine do not add to."""
+    if device == "cuda":
         torch.cuda.synchronize()
-    return done, time.perf_counter() - start
+    return time.process_time() if device == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
+
+
+def take_steps(step: Stepper, job: Job, steps: int, seconds: float | None = None) -> tuple[int, float]:
+    """With QuZOTrainer's schedule: constant, and then falling to 0 over the second half."""
+    device = job.config().device.type
+    queue, done, start = list[Encoded](), 0, clock(device)
+    while (progress := (clock(device) - start) / seconds if seconds else done / steps) < 1:
+        queue = queue if len(queue) >= BATCH else random.sample(job.train_rows, len(job.train_rows))
+        batch, queue, done = job.scorer.collate(queue[:BATCH]), queue[BATCH:], done + 1
+        step(lambda model, batch=batch: job.scorer.loss(model, on_device(batch, model)), min(1, 2 * (1 - progress)))
+    return done, clock(device) - start
 
 
 def tune_new_head(device: str, model: str, method: str, steps: int, weights: str = "int8", seed: int = 0) -> Result:
@@ -108,21 +131,11 @@ def tune_new_head(device: str, model: str, method: str, steps: int, weights: str
     tables = (read_table(Path(os.environ["QUZO_DATA"], "trec", f"{split}.jsonl")) for split in ("train", "validation"))
     train, held_out = ([{**tokenizer(r["text"]), "labels": r["coarse_label"]} for r in table.rows] for table in tables)
 
-    def outputs(tuned: Any, rows: list[Any]) -> Any:
-        return tuned(**tokenizer.pad(rows, return_tensors="pt").to(device))
-
-    if method == "lora":
-        tuned, step = RIVALS[method](model, weights, device, **head)
-        _, spent = take_steps(step, train, lambda tuned, rows: outputs(tuned, rows).loss, steps)
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            args = QuZOConfig(folder, max_steps=steps, seed=seed, save_strategy="no", disable_tqdm=True)
-            trainer = QuZOTrainer(
-                load_model(model, weights, **head), args, train_dataset=train, processing_class=tokenizer
-            )
-            trainer.train()
-        tuned, spent = trainer.model, trainer.train_seconds
+    with tempfile.TemporaryDirectory() as folder:
+        args = QuZOConfig(folder, estimator=method, max_steps=steps, seed=seed, save_strategy="no", disable_tqdm=True)
+        trainer = QuZOTrainer(load_model(model, weights, **head), args, train_dataset=train, processing_class=tokenizer)
+        trainer.train()
     with torch.no_grad():
-        guesses = outputs(tuned.eval(), held_out).logits.argmax(1).tolist()
-    right = sum(guess == row["labels"] for guess, row in zip(guesses, held_out, strict=True))
-    return {"steps": steps, "seconds": spent, "accuracy": right / len(held_out), "rows": len(held_out)}
+        guesses = trainer.model.eval()(**tokenizer.pad(held_out, return_tensors="pt").to(device)).logits.argmax(1)
+    right = sum(guess == row["labels"] for guess, row in zip(guesses.tolist(), held_out, strict=True))
+    return {"steps": steps, "seconds": trainer.train_seconds, "accuracy": right / len(held_out), "rows": len(held_out)}

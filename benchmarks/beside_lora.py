@@ -1,0 +1,81 @@
+"""Score and time beside LoRA at its best. Every choice, for either side, is made on rows held out of the training split."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from harness import Result, Suite, mean, print_header, print_row, summary
+
+RATES, DEPTHS = (1e-3, 3e-3, 1e-2), (0.25, 0.5, 1.0)
+BASES = ("int8", "float32", "bfloat16")
+MARGIN = 0.01  # of the score
+
+
+@dataclass
+class Contest:
+    name: str
+    task: str
+    metric: str
+    seconds: tuple[int, ...]  # LoRA's lengths; its rate and depth are searched at the second
+    steps: tuple[int, ...]  # ours
+    held_out: int = 400
+    seeds: int = 3
+
+    def trial(self, suite: Suite, **run: Any) -> Result:
+        return suite.run("tuning.tune", task=self.task, searching=True, rows=self.held_out, **run)
+
+    def merit(self, suite: Suite, **run: Any) -> float:
+        """Of a rate and a depth. Text is judged by its loss, since few rows are exactly right after a short run."""
+        found = self.trial(suite, **run)
+        return -found["loss"] if "loss" in found else found[self.metric]
+
+    def best_lora(self, suite: Suite, weights: str) -> dict[str, Any]:
+        """The best rate, and then the best depth, at equal time: fewer blocks buy more steps."""
+        run: dict[str, Any] = {"method": "lora", "weights": weights, "seconds": self.seconds[1]}
+        rate = max(RATES, key=lambda rate: self.merit(suite, **run, rival={"rate": rate, "depth": 0.5}))
+        depth = max(DEPTHS, key=lambda depth: self.merit(suite, **run, rival={"rate": rate, "depth": depth}))
+        return run | {"rival": {"rate": rate, "depth": depth}}
+
+    def shortest(self, suite: Suite, runs: list[dict[str, Any]], wanted: float) -> dict[str, Any]:
+        """The first run that comes within the margin of `wanted`, or else the last."""
+        return next((run for run in runs if self.trial(suite, **run)[self.metric] >= wanted - MARGIN), runs[-1])
+
+    def report(self, suite: Suite, run: dict[str, Any]) -> list[Result]:
+        return suite.run_all("tuning.tune", [{"task": self.task, **run, "seed": seed} for seed in range(self.seeds)])
+
+
+CONTESTS = [
+    Contest("TREC", "trec", "accuracy", (15, 30, 60), (10, 20, 40, 80, 120)),
+    Contest("SST-2", "sst2", "accuracy", (15, 30, 60), (10, 20, 40, 80)),
+    Contest("snips_json, exact match", "snips_json", "exact_match", (60, 120, 360), (60,), held_out=100, seeds=1),
+]
+
+
+def quickest_base(suite: Suite) -> str:
+    """The weights under which LoRA takes the most steps in a given time on this machine."""
+    run = {"task": "trec", "method": "lora", "seconds": 8, "searching": True, "rows": 1}
+    timed = {weights: suite.run("tuning.tune", **run, weights=weights) for weights in BASES}
+    return min(BASES, key=lambda weights: timed[weights]["seconds"] / timed[weights]["steps"])
+
+
+def main() -> None:
+    suite = Suite(__doc__)
+    weights = quickest_base(suite)
+    print_header("task", "untuned", "LoRA", "its weights, rate and depth", "hf_quzo", "time over LoRA's")
+    for contest in (contest for contest in CONTESTS if suite.wants(contest.name)):
+        best = contest.best_lora(suite, weights)
+        lengths = [best | {"seconds": seconds} for seconds in contest.seconds]
+        top = max(contest.trial(suite, **run)[contest.metric] for run in lengths)
+        ladder = [{"method": "auto", "steps": steps} for steps in contest.steps]
+        lora, ours = (contest.report(suite, contest.shortest(suite, runs, top)) for runs in (lengths, ladder))
+        cells = [
+            f"{summary(runs, contest.metric)} in {mean(runs, 'seconds'):.0f} s ({mean(runs, 'steps'):.0f} steps)"
+            for runs in (lora, ours)
+        ]
+        untuned = summary([suite.run("tuning.tune", task=contest.task, method="untuned")], contest.metric)
+        settings = f"{weights}, {best['rival']['rate']:g}, {best['rival']['depth']:g}"
+        ratio = f"{mean(ours, 'seconds') / mean(lora, 'seconds'):.2f}"
+        print_row(contest.name, untuned, cells[0], settings, cells[1], ratio)
+
+
+if __name__ == "__main__":
+    main()
