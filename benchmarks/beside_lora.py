@@ -1,4 +1,4 @@
-"""Score and time beside LoRA at its best. Every choice, for either side, is made on rows held out of the training split."""
+"""Score and time beside LoRA at its best. Every choice, for either side, is made on held-out training rows."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -9,6 +9,10 @@ class DivergenceError(QuZOError, RuntimeError):
     """Training keeps making the loss worse, or keeps making it non-finite."""
 
 
+class UntrainedHeadError(Exception):
+    """A model would get a random head. It is no ValueError, on which a pipeline would go on with another class."""
+
+
 def check_format_version(found: object, newest: int, what: str) -> None:
     """Refuse a stored format that this release does not know."""
     if not isinstance(found, int) or not 1 <= found <= newest:

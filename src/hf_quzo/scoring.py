@@ -16,6 +16,7 @@ from hf_quzo.quant.structure import body_of, has_prompt, without_peft
 LOGITS_AT_ONCE = 2**21
 STATISTICS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
 _TOKEN_ARGUMENTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
 Head = Callable[[Tensor], Tensor]
 
 _scored: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("scored", default=None)
@@ -138,3 +139,14 @@ def _stopping_after(body: nn.Module) -> Iterator[list[Any]]:
 
     with body.register_forward_hook(stop), contextlib.suppress(_BodyDone):
         yield outputs
+
+
+def generate_greedily(model: Any, **options: Any) -> Tensor:
+    """`model.generate` without the penalties, bans and sampling of its generation_config.json."""
+    inner = without_peft(model)
+    own = inner.generation_config
+    inner.generation_config = type(own)(**{name: getattr(own, name, None) for name in _SPECIAL_TOKENS})
+    try:
+        return model.generate(do_sample=False, num_beams=1, use_cache=True, **options)
+    finally:
+        inner.generation_config = own

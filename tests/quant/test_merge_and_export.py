@@ -59,3 +59,24 @@ def test_an_export_is_an_ordinary_model_with_the_same_logits(arch, adapter, tmp_
     plain = getattr(transformers, type(tiny_model(arch)).__name__).from_pretrained(tmp_path)
     torch.testing.assert_close(logits_of(plain, arch), expected, atol=1e-4, rtol=1e-4)
     assert torch.equal(logits_of(model, arch), expected)
+
+
+@pytest.mark.parametrize(
+    ("head", "extra"),
+    [
+        (transformers.AutoModelForSequenceClassification, {"task_type": "SEQ_CLS"}),
+        (None, {"modules_to_save": ["lm_head"]}),
+        (None, {"modules_to_save": ["embed_tokens", "norm"]}),
+        (None, {"trainable_token_indices": list(range(100))}),
+    ],
+)
+def test_merging_and_exporting_keep_the_modules_that_were_trained_whole(head, extra, tmp_path):
+    model = peft.get_peft_model(quantize(tiny_model(auto_class=head)), peft.LoraConfig(**extra)).eval()
+    for name, parameter in model.named_parameters():
+        parameter.data.mul_(-2 if parameter.requires_grad and "lora_" not in name else 1)
+    ids = torch.arange(4, 20)[None]
+    expected = model(ids).logits
+    export_model(model, tmp_path / "plain")
+    merge_adapter(model).save_pretrained(tmp_path / "merged")
+    for again in (load_model(tmp_path / "plain", "none"), load_model(tmp_path / "merged")):
+        torch.testing.assert_close(again(ids).logits, expected, atol=1e-3, rtol=0)

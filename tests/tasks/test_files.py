@@ -12,7 +12,9 @@ from hf_quzo.tasks import Table, infer_task, read_splits, read_table, write_tabl
 from hf_quzo.tasks.files import table as limits
 
 LABELS = ["None", "NA", "007"]
-ROWS = [{"text": f"Café number {n}, with a {{brace}}; déjà vu", "label": LABELS[n % 3]} for n in range(12)]
+ROWS = [
+    {"text": f"Café number {n}, with a {{brace}}; crème brûlée, très sucrée", "label": LABELS[n % 3]} for n in range(12)
+]
 
 
 def delimited(delimiter=",", newline="\n", header=("text", "label"), rows=ROWS):

@@ -124,4 +124,4 @@ def test_text_metrics():
     metrics = score(
         task, examples, [Prediction("red fox.", token_losses=[1, 1, 1]), Prediction("one", token_losses=[5])]
     ).metrics
-    assert [metrics[name] for name in ("exact_match", "f1", "loss")] == pytest.approx([0.5, 5 / 6, 2])
+    assert [metrics[name] for name in ("exact_match", "f1", "loss")] == pytest.approx([0, 5 / 6, 2])

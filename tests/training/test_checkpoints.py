@@ -126,8 +126,16 @@ def test_a_truncated_checkpoint_is_refused_by_name_before_anything_is_loaded(nam
     trainer = trainer_for(tmp_path, **SAVING)
     before = snapshot(trainer.model)
     with pytest.raises(QuZOError, match=f"checkpoint-8/{name} is .*truncated"):
-        trainer.train(resume_from_checkpoint=True)
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-8"))
     assert same(before, trainer.model)
+    assert logged(resumed(tmp_path, True, **SAVING), "step")[:8] == list(range(1, 9))
+
+
+@pytest.mark.parametrize("other", [{"learning_rate": 1.0}, {"estimator": "qrge2"}, {"pending_rank": 4}])
+def test_a_setting_that_resuming_would_ignore_is_refused_by_name(other, tmp_path):
+    trained(tmp_path, **SAVING)
+    with pytest.raises(QuZOError, match=f"was made with {next(iter(other))}="):
+        resumed(tmp_path, tmp_path / "checkpoint-5", **SAVING, **other)
 
 
 @pytest.mark.parametrize("name", ["quzo_checkpoint.json", "config.json"])

@@ -82,3 +82,14 @@ def test_an_adapter_is_refused_when_its_base_has_changed(tmp_path):
     save_tiny("llama", base, seed=1)
     with pytest.raises(QuZOError, match="no longer has the weights"):
         load_model(tmp_path / "run")
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("saved", [None, ["embed_tokens", "lm_head"]])
+def test_an_adapter_on_a_resized_vocabulary_reloads_to_the_same_logits(saved, tied, tmp_path):
+    model = load_model(save_tiny("llama", tmp_path / "base", tie_word_embeddings=tied))
+    model.resize_token_embeddings(300)
+    lora = peft.LoraConfig(target_modules="all-linear", modules_to_save=saved)
+    trainer = trained(tmp_path / "run", model=model, with_={"peft_config": lora}, max_steps=1)
+    trainer.save_model()
+    assert torch.equal(logits_of(load_model(tmp_path / "run")), logits_of(trainer.model))

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import ssl
-import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
+import tenacity
 
 from hf_quzo.blackbox.protocol import VERSION, Input, Refused, Scores, Vector, api_token, is_loopback
 from hf_quzo.errors import QuZOError, check_format_version
@@ -21,6 +21,16 @@ logger = logging.getLogger(__name__)
 AUDIT_VERSION = 1
 LONGEST_WAIT = 30.0
 _PASSING = {408, 429, 500, 502, 503, 504}
+
+
+class _PassingFault(Exception):
+    def __init__(self, cause: str, retry_after: str = "") -> None:
+        super().__init__(cause)
+        self.wait = min(float(retry_after), 60.0) if retry_after.isdecimal() else 0.0
+
+
+def _back_off(attempts: Any) -> float:
+    return max(tenacity.wait_exponential(0.25, LONGEST_WAIT)(attempts), attempts.outcome.exception().wait)
 
 
 class BlackBoxClient:
@@ -74,27 +84,33 @@ class BlackBoxClient:
         return self._call("generate", body | {"fingerprint": self.info()["fingerprint"]}, "texts")["texts"]
 
     def _call(self, route: str, body: dict[str, Any] | None, expected: str) -> dict[str, Any]:
-        url, wait, waited = f"{self.server}/v1/{route}", 0.25, 0.0
+        url = f"{self.server}/v1/{route}"
         # A server that has never answered is more likely a wrong address than a passing fault.
         patience = self.patience if self._info else min(self.patience, 15)
-        while True:
-            self._audit(url, body)
-            try:
-                content, headers = json.dumps(body) if body else None, {"Content-Type": "application/json"}
-                response = self._http.request("POST" if body else "GET", url, content=content, headers=headers)
-                if response.status_code not in _PASSING:
-                    return self._reply(response, expected)
-                trouble, asked = f"status {response.status_code}", response.headers.get("Retry-After", "")
-                wait = max(wait, min(float(asked), 60.0)) if asked.isdecimal() else wait
-            except httpx2.TransportError as error:
-                if "CERTIFICATE" in (trouble := str(error) or type(error).__name__):
-                    raise QuZOError(f"{self.server} has a certificate that is not trusted. Give --ca_file.") from None
-            if waited >= patience:
-                raise QuZOError(
-                    f"{self.server} does not answer ({trouble}). Check it, and repeat the command to resume."
-                )
-            time.sleep(wait)
-            waited, wait = waited + wait, min(2 * wait, LONGEST_WAIT)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_PassingFault),
+            wait=_back_off,
+            stop=lambda attempts: attempts.idle_for >= patience,
+            reraise=True,
+        )
+        try:
+            return self._reply(retrying(self._attempt, url, body), expected)
+        except _PassingFault as fault:
+            message = f"{self.server} does not answer ({fault}). Check it, and repeat the command to resume."
+            raise QuZOError(message) from None
+
+    def _attempt(self, url: str, body: dict[str, Any] | None) -> httpx2.Response:
+        self._audit(url, body)
+        content, headers = json.dumps(body) if body else None, {"Content-Type": "application/json"}
+        try:
+            response = self._http.request("POST" if body else "GET", url, content=content, headers=headers)
+        except httpx2.TransportError as error:
+            if "CERTIFICATE" in str(error):
+                raise QuZOError(f"{self.server} has a certificate that is not trusted. Give --ca_file.") from None
+            raise _PassingFault(str(error) or type(error).__name__) from error
+        if response.status_code in _PASSING:
+            raise _PassingFault(f"status {response.status_code}", response.headers.get("Retry-After", ""))
+        return response
 
     def _reply(self, response: httpx2.Response, expected: str) -> dict[str, Any]:
         try:

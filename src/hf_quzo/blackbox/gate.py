@@ -2,9 +2,9 @@
 
 import hmac
 import math
-import time
 from typing import Any
 
+from limits import RateLimitItemPerMinute, storage, strategies
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -14,7 +14,8 @@ from hf_quzo.blackbox.protocol import Limits, Refused
 class Gate:
     def __init__(self, app: ASGIApp, token: str, limits: Limits) -> None:
         self.app, self.limits, self._expected = app, limits, f"Bearer {token}".encode()
-        self._allowance, self._refilled, self._waiting = float(limits.requests_per_minute), time.monotonic(), 0
+        self._rate, self._waiting = RateLimitItemPerMinute(limits.requests_per_minute), 0
+        self._limiter = strategies.MovingWindowRateLimiter(storage.MemoryStorage())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] == "/openapi.json":
@@ -39,11 +40,8 @@ class Gate:
     def _admit(self, headers: dict[bytes, bytes], is_work: bool) -> None:
         if not hmac.compare_digest(headers.get(b"authorization", b""), self._expected):
             raise Refused(401, "The bearer token is missing or wrong. Set QUZO_API_TOKEN to the provider's.")
-        now, rate = time.monotonic(), self.limits.requests_per_minute
-        self._allowance, self._refilled = min(rate, self._allowance + (now - self._refilled) * rate / 60), now
-        if self._allowance < 1:
-            raise Refused(429, f"Past the limit of {rate} requests a minute. Wait, and try again.")
-        self._allowance -= 1
+        if not self._limiter.hit(self._rate):
+            raise Refused(429, f"Past the limit of {self._rate.amount} requests a minute. Wait, and try again.")
         if is_work and self._waiting >= self.limits.waiting:
             raise Refused(429, "The server is busy. Wait, and try again.")
         if (length := headers.get(b"content-length", b"")).isdigit():

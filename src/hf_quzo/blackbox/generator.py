@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hf_quzo.errors import QuZOError, check_format_version
 from hf_quzo.quant.files import open_weights
 from hf_quzo.quant.randomness import Stream
-from hf_quzo.tasks.files import replacing
+from hf_quzo.storage import recover, write_json, writing_folder
 
 RECORD_FILE, WEIGHTS_FILE = "generator.json", "generator.safetensors"
 FORMAT_VERSION = 1
@@ -56,16 +56,14 @@ class PromptGenerator(nn.Module):
         return self.spread * self.up(hidden).view(len(mean_embeddings), self.tokens, -1)
 
     def save(self, folder: str | Path) -> None:
-        with replacing(Path(folder, WEIGHTS_FILE)) as draft:
-            save_file({name: tensor.cpu() for name, tensor in self.state_dict().items()}, draft)
-        with replacing(Path(folder, RECORD_FILE)) as draft:
-            draft.write_text(
-                json.dumps({"format_version": FORMAT_VERSION, "sizes": self.sizes, "base": self.base}, indent=2)
-            )
+        with writing_folder(folder) as draft:
+            save_file({name: tensor.cpu() for name, tensor in self.state_dict().items()}, draft / WEIGHTS_FILE)
+            write_json(draft / RECORD_FILE, {"format_version": FORMAT_VERSION, "sizes": self.sizes, "base": self.base})
 
     @classmethod
     def load(cls, folder: str | Path) -> "PromptGenerator":
-        path = Path(folder, RECORD_FILE)
+        recover(folder := Path(folder).expanduser())
+        path = folder / RECORD_FILE
         if not path.is_file():
             raise QuZOError(f"{folder} holds no {RECORD_FILE}. Give a folder from `quzo cbp pretrain`.")
         try:

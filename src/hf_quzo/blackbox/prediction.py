@@ -9,6 +9,7 @@ import numpy as np
 from hf_quzo.blackbox.protocol import Backend
 from hf_quzo.blackbox.requests import Requests
 from hf_quzo.blackbox.vectors import load_vector
+from hf_quzo.storage import recover
 from hf_quzo.tasks import Example, UnusableRow, load_task
 from hf_quzo.tasks.files import Source
 from hf_quzo.workflow.console import Console
@@ -19,12 +20,19 @@ BATCH_SIZE = 32
 
 
 def predict(
-    backend: Backend, vector: str | Path, data: Source, output: str | Path | None = None, *, quiet: bool = False
+    backend: Backend,
+    vector: str | Path,
+    data: Source,
+    output: str | Path | None = None,
+    *,
+    encoding: str | None = None,
+    quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Return the rows with `prediction` and `confidence`, and write them to `output`. `vector` is a folder."""
+    recover(vector := Path(vector).expanduser())
     console, task = Console(quiet), load_task(Path(vector))
-    check_output(output, data)
-    table, requests = rows_to_answer(data, task, console), Requests(backend)
+    check_output(output, data, vector)
+    table, requests = rows_to_answer(data, task, console, encoding), Requests(backend)
     z, examples, skipped = (
         load_vector(vector, requests.info["fingerprint"]),
         list[tuple[int, Example]](),

@@ -17,13 +17,15 @@ from hf_quzo.blackbox.provider import Provider
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import QRGE2, Target
 from hf_quzo.estimators.targets import FloatTarget
+from hf_quzo.quant.adapters import revision_of
 from hf_quzo.quant.plugin import describe
+from hf_quzo.storage import locked
 from hf_quzo.tasks import TaskOptions, infer_task, read_splits
 from hf_quzo.tasks.files import Source
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import Data
-from hf_quzo.workflow.models import open_model, open_tokenizer
+from hf_quzo.workflow.models import model_name, open_model, open_tokenizer
 from hf_quzo.workflow.progress import ProgressBar
 
 TOKENS_A_STEP = 512  # so that a step takes the same time on any task
@@ -53,27 +55,31 @@ def pretrain(
     """Train and save a generator, and return its first and last losses. Each of `data` is a task, with any options."""
     if method not in METHODS or max_steps < 1 or not data:
         raise QuZOError(f"Give one task or more, max_steps of 1 or more, and one of the methods {', '.join(METHODS)}.")
-    if Path(output_dir, RECORD_FILE).exists() and not overwrite:
-        raise QuZOError(
-            f"{output_dir} holds a generator, which users' vectors may depend on. Give another folder, or --overwrite."
+    model, output_dir = model_name(model), Path(output_dir).expanduser()
+    with locked(output_dir):
+        if Path(output_dir, RECORD_FILE).exists() and not overwrite:
+            raise QuZOError(
+                f"{output_dir} holds a generator that vectors may depend on. Give another folder, or --overwrite."
+            )
+        console, tasks = (
+            Console(quiet),
+            [_read(*(item if isinstance(item, tuple) else (item, TaskOptions()))) for item in data],
         )
-    Path(output_dir).mkdir(parents=True, exist_ok=True)
-    console, tasks = (
-        Console(quiet),
-        [_read(*(item if isinstance(item, tuple) else (item, TaskOptions()))) for item in data],
-    )
-    for task in tasks:
-        console.say(f"Task      {len(task.train):,} rows of {task.task.kind.replace('_', ' ')}: {task.task.template!r}")
-    loaded = open_model(str(model), weights=weights)
-    generator = PromptGenerator.for_model(loaded, seed)
-    provider = Provider(loaded, open_tokenizer(str(model)), generator, Limits(tokens=LONGEST_ROW))
-    steps = list(_steps(provider, tasks, max_steps, random.Random(seed)))
-    losses = _train(provider.model, steps, method, seed, console)
+        for task in tasks:
+            console.say(
+                f"Task      {len(task.train):,} rows of {task.task.kind.replace('_', ' ')}: {task.task.template!r}"
+            )
+        loaded = open_model(model, weights=weights)
+        generator = PromptGenerator.for_model(loaded, seed)
+        provider = Provider(loaded, open_tokenizer(model), generator, Limits(tokens=LONGEST_ROW))
+        steps = list(_steps(provider, tasks, max_steps, random.Random(seed)))
+        losses = _train(provider.model, steps, method, seed, console)
 
-    name, record = str(Path(model).resolve()) if Path(model).is_dir() else str(model), describe(loaded)
-    generator.base = {"name": name, "weights": record.weights, "activations": record.activations}
-    generator.base |= {"dtype": str(loaded.dtype).removeprefix("torch."), "codes_sha256": provider.codes}
-    generator.save(output_dir)
+        name, record = str(Path(model).resolve()) if Path(model).is_dir() else model, describe(loaded)
+        generator.base = {"name": name, "weights": record.weights, "activations": record.activations}
+        generator.base |= {"dtype": str(loaded.dtype).removeprefix("torch."), "codes_sha256": provider.codes}
+        generator.base["revision"] = revision_of(loaded)
+        generator.save(output_dir)
     tenth = max(1, len(losses) // 10)
     first, last = fmean(losses[:tenth]), fmean(losses[-tenth:])
     console.say(f"The training loss went from {first:.3f} to {last:.3f}. The generator is in {output_dir}")
@@ -81,7 +87,7 @@ def pretrain(
 
 
 def _read(source: Source, options: TaskOptions) -> Data:
-    table = read_splits(source)[0]
+    table = read_splits(source, encoding=options.encoding)[0]
     data = Data(infer_task(table, options), len(table.rows))
     data.train = data.examples_of(table)
     return data

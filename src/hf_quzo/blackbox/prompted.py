@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_quzo.scoring import hidden_and_head
+from hf_quzo.scoring import generate_greedily, hidden_and_head
 
 SCORED_AT_ONCE = 256
 
@@ -69,8 +69,10 @@ class PromptedModel(nn.Module):
     def continuation(self, z: Tensor, context: list[int], length: int, pad_id: int) -> list[int]:
         embeddings = self._prompted(z, context)[None]
         mask = torch.ones(embeddings.shape[:2], dtype=torch.long, device=embeddings.device)
-        options = {"max_new_tokens": length, "do_sample": False, "use_cache": True, "pad_token_id": pad_id}
-        return self.language_model.generate(inputs_embeds=embeddings, attention_mask=mask, **options)[0].tolist()
+        options = {"max_new_tokens": length, "pad_token_id": pad_id}
+        return generate_greedily(self.language_model, inputs_embeds=embeddings, attention_mask=mask, **options)[
+            0
+        ].tolist()
 
     def _prompted(self, z: Tensor, context: list[int]) -> Tensor:
         embeddings = self._embed(context)

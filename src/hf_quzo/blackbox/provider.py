@@ -44,10 +44,11 @@ class Provider:
         """A saved generator with the model that it was trained for. `model` says where that is now, if it has moved."""
         generator = PromptGenerator.load(folder)
         name, base = model or generator.base["name"], generator.base
-        loaded = open_model(name, weights=base["weights"], activations=base["activations"], dtype=base["dtype"])
+        hub: dict[str, Any] = {"revision": base.get("revision") if name == base["name"] else None}
+        loaded = open_model(name, weights=base["weights"], activations=base["activations"], dtype=base["dtype"], **hub)
         if fingerprint(loaded) != base["codes_sha256"]:
             raise QuZOError(f"{name} is not the model that {folder} was trained for. Give that one as --model.")
-        return cls(loaded, open_tokenizer(name), generator.to(loaded.device), limits)
+        return cls(loaded, open_tokenizer(name, **hub), generator.to(loaded.device), limits)
 
     def info(self) -> dict[str, Any]:
         z0 = [round(value, DECIMALS) for value in self.model.generator.z0.tolist()]

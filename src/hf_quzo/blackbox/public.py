@@ -14,10 +14,10 @@ from hf_quzo.workflow.data import Data
 MOST_PUBLIC_ROWS = 2_000
 
 
-def public_examples(source: Source, private: Data, console: Console) -> list[Example]:
+def public_examples(source: Source, private: Data, console: Console, encoding: str | None = None) -> list[Example]:
     """Without labels. A public row that repeats a private one is left out."""
     task = private.task
-    table = _with_columns(read_splits(source, task.input_columns)[0], task.input_columns)
+    table = _with_columns(read_splits(source, task.input_columns, encoding)[0], task.input_columns)
     secret, examples, repeats = {_key(example) for example in private.train}, list[Example](), 0
     for row in table.rows:
         try:

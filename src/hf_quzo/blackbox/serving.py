@@ -18,7 +18,7 @@ def create_app(
 ) -> Any:
     """The FastAPI app for a generator's folder, or for a `Provider`. Unset, `token` is read from QUZO_API_TOKEN."""
     token = api_token(token)
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
+    if not all(map(importlib.util.find_spec, ("fastapi", "limits", "uvicorn"))):
         raise QuZOError('Serving needs the server extra. In a clone of hf_quzo, run: pip install ".[server]"')
     from hf_quzo.blackbox.api import build_app
     from hf_quzo.blackbox.provider import Provider

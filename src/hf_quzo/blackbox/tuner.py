@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import random
-import shutil
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -19,12 +18,13 @@ from hf_quzo.blackbox.requests import Requests, as_input, check_has_candidates
 from hf_quzo.blackbox.search import Search, cross_entropy
 from hf_quzo.blackbox.vectors import VECTOR_FILE, save_vector
 from hf_quzo.errors import QuZOError
+from hf_quzo.storage import locked, recover, refuse_inputs, write_json, writing_folder
 from hf_quzo.tasks import Classification, Example, infer_task, read_splits, save_task
 from hf_quzo.tasks.cells import listed
-from hf_quzo.tasks.files import Source, write_json
+from hf_quzo.tasks.files import Source
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import Data, take_task_options
-from hf_quzo.workflow.output import RESULTS_FILE
+from hf_quzo.workflow.output import RESULTS_FILE, RunFolder
 from hf_quzo.workflow.preview import losses
 
 AUDIT_FILE, JOURNAL_FILE, RUN_FILE, LOCAL_FOLDER = "audit.jsonl", "journal.jsonl", "cbp_run.json", "local_model"
@@ -84,7 +84,14 @@ class CBPTuner:
 
     def tune(self, data: Source, **task_options: Any) -> dict[str, Any]:
         """Save a vector and return the results. `task_options` are those of `TaskOptions`. Call it again to resume."""
-        config, (private, examples) = self.config, self._read(data, task_options)
+        for name in (RESULTS_FILE, VECTOR_FILE, AUDIT_FILE, JOURNAL_FILE):
+            refuse_inputs(self.folder / name, data, self.config.public_data)
+        with locked(self.folder):
+            recover(self.folder)
+            return self._tune(*self._read(data, task_options))
+
+    def _tune(self, private: Data, examples: list[Example]) -> dict[str, Any]:
+        config = self.config
         if self.backend is None:
             raise QuZOError("Tuning needs a server, or a Provider in this process.")
         self._claim_folder(private, examples, self.backend.info()["fingerprint"])
@@ -98,17 +105,17 @@ class CBPTuner:
                 examples = public.labelled_locally(examples, private, *local)
             vector, found = self._search_and_choose(requests, examples, isinstance(private.task, Classification))
             results |= found
-        save_task(private.task, self.folder)
-        save_vector(self.folder, vector, requests.info["fingerprint"])
-        write_json(self.folder / RESULTS_FILE, results | {"public_data": config.public_data is not None})
-        for name in (RUN_FILE, JOURNAL_FILE):
-            (self.folder / name).unlink(missing_ok=True)
+        with writing_folder(self.folder, lambda _: [self.folder / RUN_FILE, self.folder / JOURNAL_FILE]) as draft:
+            save_task(private.task, draft)
+            save_vector(draft, vector, requests.info["fingerprint"])
+            write_json(draft / RESULTS_FILE, results | {"public_data": config.public_data is not None})
         self.console.say(f"{_report(results)} The vector is in {self.folder}")
         return results
 
     def _read(self, source: Source, options: dict[str, Any]) -> tuple[Data, list[Example]]:
         """The private rows, and the examples that may be sent."""
-        task_options, table = take_task_options(options), read_splits(source)[0]
+        task_options = take_task_options(options)
+        table = read_splits(source, encoding=task_options.encoding)[0]
         if options:
             raise QuZOError(f"There is no option {listed(options)} for a task.")
         data = Data(infer_task(table, task_options), len(table.rows))
@@ -122,7 +129,7 @@ class CBPTuner:
             self.console.say(line)
         source_of_public = self.config.public_data
         return data, data.train if source_of_public is None else public.public_examples(
-            source_of_public, data, self.console
+            source_of_public, data, self.console, task_options.encoding
         )
 
     def _claim_folder(self, private: Data, examples: list[Example], fingerprint: str) -> None:
@@ -136,7 +143,8 @@ class CBPTuner:
         ):
             held = "an unfinished run with other data, settings or server" if run.exists() else "a finished run"
             raise QuZOError(f"{self.folder} holds {held}. Give another --output_dir, or add --overwrite.")
-        shutil.rmtree(self.folder / LOCAL_FOLDER, ignore_errors=True)
+        if (local := self.folder / LOCAL_FOLDER).exists() and self.config.public_data is not None:
+            RunFolder(local, self.config.local_model, overwrite=True).discard()
         return write_json(run, record)
 
     def _search_and_choose(

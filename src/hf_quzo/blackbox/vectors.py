@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hf_quzo.blackbox.protocol import Vector
 from hf_quzo.errors import QuZOError, check_format_version
-from hf_quzo.tasks.files import replacing
+from hf_quzo.storage import writing_file
 
 VECTOR_FILE = "vector.json"
 FORMAT_VERSION = 1
@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 def save_vector(folder: Path, vector: Vector, fingerprint: str) -> None:
     record = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "vector": vector}
-    with replacing(folder / VECTOR_FILE) as draft:
+    with writing_file(folder / VECTOR_FILE) as draft:
         draft.write_text(json.dumps(record, separators=(",", ":")))
 
 

@@ -15,7 +15,12 @@ def add_model(parser: Parser, description: str = "a Hub id or a folder") -> None
 def add_data(parser: Parser, *, required: bool = True) -> None:
     description = "a CSV, TSV, JSON, JSONL, Parquet or xlsx file, a folder of splits, or a Hub id"
     parser.add_argument("--data", required=required, metavar="FILE", help=description)
+    add_encoding(parser)
     parser.add_argument("--config", metavar="YAML", help="read any of these options from a file")
+
+
+def add_encoding(parser: Parser) -> None:
+    parser.add_argument("--encoding", metavar="NAME", help="of text files, such as utf-8 or cp1251 (detected)")
 
 
 def add_task(parser: Parser, *, limits: bool = True) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers.utils import cached_file
 
 from hf_quzo.errors import QuZOError, check_format_version
 from hf_quzo.quant import plugin
@@ -17,9 +16,9 @@ from hf_quzo.quant.files import open_weights
 from hf_quzo.quant.layers import float_layer
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
 from hf_quzo.quant.structure import body_of, plain_name, replace_module, without_peft
+from hf_quzo.repositories import ADAPTER_CONFIG, BASE_FOLDER, BASE_RECORD, commit_of, find_file, find_optional_file
 
-RECORD_NAME = "quzo_base.json"
-BASE_FOLDER = "base"
+RECORD_NAME = BASE_RECORD
 FORMAT_VERSION = 1
 
 
@@ -57,8 +56,14 @@ def save_base_record(model: nn.Module, folder: str | Path) -> None:
         "config": {key: getattr(base.config, key, None) for key in ("id2label", "pad_token_id", "problem_type")},
         "codes_sha256": fingerprint(model),
         "embedded": embedded,
+        "revision": None if embedded else revision_of(base),
     }
     Path(folder, RECORD_NAME).write_text(json.dumps(record, indent=2))
+
+
+def revision_of(model: Any) -> str | None:
+    """The Hub commit that the model came from. `load_model` notes it, and otherwise the cache knows the latest."""
+    return getattr(model, "hub_commit", None) or commit_of(model.name_or_path)
 
 
 def _save_base(base: Any, folder: Path) -> None:
@@ -79,33 +84,26 @@ def _save_base(base: Any, folder: Path) -> None:
     save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def _find(name: str, file: str, **hub: Any) -> str | None:
-    try:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
-    except (OSError, ValueError):
-        return None
-
-
 def is_adapter(name: str, **hub: Any) -> bool:
-    return _find(name, "adapter_config.json", **hub) is not None
+    return find_optional_file(name, ADAPTER_CONFIG, **hub) is not None
 
 
 def load_adapter(name: str, load_base: Callable[..., Any], asked: dict[str, Any], hub: dict[str, Any]) -> Any:
     """Load the base as it was recorded, except where `asked` says otherwise, and put the adapter on it."""
-    from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+    from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
 
-    config, path = PeftConfig.from_pretrained(name, **hub), _find(name, RECORD_NAME, **hub)
-    if (weights_path := _find(name, "adapter_model.safetensors", **hub)) is None:
+    config, path = PeftConfig.from_pretrained(name, **hub), find_file(name, RECORD_NAME, **hub)
+    if (weights_path := find_file(name, "adapter_model.safetensors", **hub)) is None:
         raise QuZOError(f"{name} holds no adapter_model.safetensors. Save the adapter in the safetensors format.")
-    open_weights(weights_path)
+    file = open_weights(weights_path)
     if asked.get("weights") == "none" and path is not None:
         del asked["weights"]
     base_name = config.base_model_name_or_path
     if path is None:
-        base = load_base(base_name, **asked)
+        base = load_base(base_name, **asked, revision=config.revision)
     else:
-        record = json.loads(Path(path).read_text())
-        check_format_version(record.get("format_version"), FORMAT_VERSION, path)
+        record = json.loads(path.read_bytes())
+        check_format_version(record.get("format_version"), FORMAT_VERSION, str(path))
         options = _recorded_options(record) | asked
         if options["weights"] != record["weights"]:
             del options["modules"]
@@ -113,16 +111,29 @@ def load_adapter(name: str, load_base: Callable[..., Any], asked: dict[str, Any]
             base = load_base(name, **options | hub | {"subfolder": str(Path(hub.get("subfolder", ""), BASE_FOLDER))})
             base.name_or_path = base.config.name_or_path = ""
         else:
-            base = load_base(base_name, **options)
+            base = load_base(base_name, **options, revision=record.get("revision"))
         if options["weights"] == record["weights"] and "dtype" not in asked:
             _check_same_base(base, record, name)
+    tensors = {key: file.get_tensor(key) for key in file.keys()}
+    _fit_vocabulary(base, tensors)
     # Of a prompt that a network produces, PEFT saves the output alone, which can be used but not trained further.
     config.inference_mode = getattr(config, "prefix_projection", False) or config.peft_type == "P_TUNING"
     config.base_model_name_or_path = None
     model = get_peft_model(base, config)
     float_modules_to_save(model)
-    set_peft_model_state_dict(model, load_peft_weights(name, device="cpu", **hub))
+    set_peft_model_state_dict(model, tensors)
     return model.eval()
+
+
+def _fit_vocabulary(base: Any, tensors: dict[str, torch.Tensor]) -> None:
+    """PEFT saves embeddings that were resized, and leaves it to the loader to make room for them."""
+    embedding = base.get_input_embeddings()
+    names = tuple(f"{name}.weight" for name, module in base.named_modules() if module is embedding)
+    for key, tensor in tensors.items():
+        if plain_name(key).endswith(names) and len(tensor) != embedding.num_embeddings:
+            with torch.random.fork_rng():
+                base.resize_token_embeddings(len(tensor), mean_resizing=False)
+            return
 
 
 def _recorded_options(record: dict[str, Any]) -> dict[str, Any]:

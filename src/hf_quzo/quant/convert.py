@@ -10,7 +10,7 @@ from hf_quzo.quant.codes import grid_named
 from hf_quzo.quant.format import METHOD, check_activations
 from hf_quzo.quant.layers import float_layer, quantize_layer
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
-from hf_quzo.quant.structure import block_layers, body_of, replace_module, without_peft
+from hf_quzo.quant.structure import block_layers, body_of, replace_module, untie_if_apart, without_peft
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -67,17 +67,13 @@ def _adopt_quanto_layers(model: Any) -> None:
     from hf_quzo.quant.quanto_bridge import codes_of
 
     adopted = {name: codes_of(model.get_submodule(name), name) for name in names}  # may refuse, so change nothing yet
-    head = model.get_output_embeddings() if hasattr(model, "config") else None
-    if any(model.get_submodule(name) is head for name in names):
-        model.config.tie_word_embeddings = False  # quanto has untied it
-        untied = {f"{name}.weight" for name in names}
-        model.all_tied_weights_keys = {k: v for k, v in model.all_tied_weights_keys.items() if k not in untied}
     for name, codes in adopted.items():
         replace_module(model, name, QuantLinear(codes, model.get_submodule(name).bias))
     blocks, grid = block_layers(model), next(iter(adopted.values())).grid
     for name, layer in quantized_layers(model).items():
         if layer not in blocks.values():
             replace_module(model, name, float_layer(layer))
+    untie_if_apart(model)  # quanto unties a head that it quantizes
     for name, block_layer in blocks.items():
         if type(block_layer).__name__ == "Conv1D":  # quanto skips GPT-2's layers
             replace_module(body_of(model), name, quantize_layer(block_layer, grid))  # type: ignore[arg-type]

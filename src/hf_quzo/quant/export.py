@@ -1,6 +1,7 @@
 """`export_model`: writes an ordinary float model."""
 
 import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from hf_quzo.quant.layers import as_rows, float_layer
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.merge import check_mergeable, merged_float_layer
 from hf_quzo.quant.structure import is_peft, without_peft
+from hf_quzo.repositories import ADAPTER_CONFIG, holds_our_model, outdated_weights
+from hf_quzo.storage import refuse_inputs, writing_folder
 
 
 @torch.no_grad()
@@ -23,8 +26,10 @@ def export_model(model: Any, folder: str | Path, dtype: torch.dtype | str | None
     if is_peft(model):
         check_mergeable(model)
     source = without_peft(model)
-    if Path(folder).resolve() == Path(source.name_or_path).resolve() or Path(folder, "adapter_config.json").exists():
-        raise QuZOError(f"{folder} holds the tuned model itself. Export to another folder.")
+    folder = Path(folder).expanduser()
+    refuse_inputs(folder, source.name_or_path)
+    if (folder / ADAPTER_CONFIG).exists() or holds_our_model(folder):
+        raise QuZOError(f"{folder} holds a tuned model. Export to another folder.")
     target_dtype = (getattr(torch, dtype, None) if isinstance(dtype, str) else dtype) if dtype else source.dtype
     if not isinstance(target_dtype, torch.dtype) or not target_dtype.is_floating_point:
         raise QuZOError(f"Cannot export as {dtype}. Choose float32, bfloat16 or float16.")
@@ -52,7 +57,8 @@ def export_model(model: Any, folder: str | Path, dtype: torch.dtype | str | None
         config.tie_word_embeddings = False
     if source.can_generate():
         plain.generation_config = source.generation_config
-    plain.save_pretrained(folder, state_dict=state)
+    with writing_folder(folder, partial(outdated_weights, folder)) as draft:
+        plain.save_pretrained(draft, state_dict=state)
 
 
 def _resolve(root: nn.Module, name: str) -> nn.Module:

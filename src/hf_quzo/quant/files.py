@@ -1,14 +1,13 @@
 """Reading safetensors files without keeping them in memory."""
 
-import contextlib
-from collections.abc import Iterator
+import json
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers import modeling_utils
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.repositories import WEIGHTS_FILE, WEIGHTS_INDEX, find_file, find_optional_file
 
 
 def open_weights(path: str | Path, **options: Any) -> Any:
@@ -19,11 +18,17 @@ def open_weights(path: str | Path, **options: Any) -> Any:
         raise QuZOError(f"{path} is truncated or damaged ({error}). Use another copy of it.") from error
 
 
-@contextlib.contextmanager
-def reading_without_mmap() -> Iterator[None]:
-    """`from_pretrained` has no option for this that also streams."""
-    original, modeling_utils.safe_open = modeling_utils.safe_open, open_weights
-    try:
-        yield
-    finally:
-        modeling_utils.safe_open = original
+def lazy_tensors(name: str, **hub: Any) -> dict[str, Any] | None:
+    """A model's tensors, each read when it is indexed. None if it has no safetensors files."""
+    if (single := find_optional_file(name, WEIGHTS_FILE, **hub)) is not None:
+        paths = [single]
+    elif (index := find_optional_file(name, WEIGHTS_INDEX, **hub)) is not None:
+        shards = {
+            shard: find_file(name, shard, **hub) for shard in {*json.loads(index.read_bytes())["weight_map"].values()}
+        }
+        for shard in (shard for shard, path in shards.items() if path is None):
+            raise QuZOError(f"{name} lacks {shard}, so it is incomplete. Copy or download it again.")
+        paths = sorted(filter(None, shards.values()))
+    else:
+        return None
+    return {key: file.get_slice(key) for file in map(open_weights, paths) for key in file.keys()}

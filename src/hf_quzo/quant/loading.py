@@ -1,19 +1,22 @@
 """`load_model`: from an id or a folder to a quantized model, without ever holding the float one."""
 
+import copy
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig
+from transformers import AutoConfig, GenerationConfig
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.quant import adapters
 from hf_quzo.quant.convert import quantize
-from hf_quzo.quant.files import reading_without_mmap
+from hf_quzo.quant.files import lazy_tensors
 from hf_quzo.quant.format import METHOD, QuantizationRecord, check_activations
+from hf_quzo.repositories import HUB_OPTIONS, commit_of, explaining, find_optional_file
 
-HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
+_OTHER_ROUTES = {"config", "gguf_file", "state_dict", "trust_remote_code", "variant"}
 LARGEST_FP32_WIDTH = 2560  # above it, fp32 embeddings would add gigabytes
 
 
@@ -38,7 +41,7 @@ def load_model(
         auto_class: Such as `AutoModelForSequenceClassification`. Unset, the class is read from the config.
         options: Passed to `from_pretrained`, such as `device_map` or `revision`.
     """
-    name, hub = str(name), {key: options[key] for key in HUB_OPTIONS if key in options}
+    name, hub = os.path.expanduser(name), {key: options[key] for key in HUB_OPTIONS if key in options}  # noqa: PTH111
     check_activations(activations)
     if adapters.is_adapter(name, **hub):
         asked = {"weights": weights, "activations": activations, "dtype": dtype, "auto_class": auto_class}
@@ -52,9 +55,31 @@ def load_model(
         options["quantization_config"] = QuantizationRecord(weights or "int8", activations, modules)
     if dtype is None and saved is None and options.get("device_map") in (None, "cpu"):
         dtype = default_dtype(config)
-    with reading_without_mmap():
-        model = (auto_class or model_class(config)).from_pretrained(name, dtype=dtype or "auto", **options)
+    model = _stream(auto_class or model_class(config), name, hub, dtype=dtype or config.dtype or "auto", **options)
+    model.hub_commit = commit_of(name, **hub)
     return quantize(model, activations=activations) if saved is not None and activations is not None else model
+
+
+def _stream(model_type: Any, name: str, hub: dict[str, Any], **options: Any) -> Any:
+    """`from_pretrained`, fed one tensor at a time. By itself it maps the files, whose pages then stay resident."""
+    own = {key: value for key, value in options.items() if key in ("dtype", "quantization_config")}
+    if own["dtype"] == "auto" or any(map(options.get, _OTHER_ROUTES)) or not (tensors := lazy_tensors(name, **hub)):
+        return model_type.from_pretrained(name, **options)
+    rest = {key: value for key, value in options.items() if key not in own}
+    config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **rest)
+    if hasattr(model_type, "from_config"):  # an Auto class, which takes nothing but a name
+        with torch.device("meta"):
+            model_type = type(model_type.from_config(copy.deepcopy(config)))
+    if not isinstance(config, model_type.config_class):  # one part of a larger model
+        return model_type.from_pretrained(name, **options)
+    if find_optional_file(name, "generation_config.json", **hub):
+        unused.setdefault("generation_config", GenerationConfig.from_pretrained(name, **hub))
+    else:
+        unused.setdefault("generation_config", GenerationConfig.from_model_config(config))
+    unused = {key: value for key, value in unused.items() if key not in (*HUB_OPTIONS, "name_or_path")}
+    model = model_type.from_pretrained(None, config=config, state_dict=tensors, **unused | own)
+    model.name_or_path = model.config.name_or_path = name
+    return model
 
 
 def default_dtype(config: Any) -> torch.dtype | None:
@@ -66,11 +91,8 @@ def default_dtype(config: Any) -> torch.dtype | None:
 def _read_config(name: str, **options: Any) -> Any:
     if Path(name).is_dir() and not Path(name, options.get("subfolder", ""), "config.json").is_file():
         raise QuZOError(f"{name} holds no config.json, so it is not a model. Pass a saved model's folder or a Hub id.")
-    try:
+    with explaining(name):
         return AutoConfig.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
-        reason = str(error).splitlines()[0]
-        raise QuZOError(f"Cannot open the model {name!r}. Check the folder or the Hub id. ({reason})") from error
 
 
 def _check_saved(name: str, saved: dict[str, Any], weights: str | None) -> None:

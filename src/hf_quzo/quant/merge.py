@@ -10,7 +10,7 @@ from hf_quzo.quant.codes import Codes
 from hf_quzo.quant.layers import float_layer
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.randomness import Stream
-from hf_quzo.quant.structure import is_peft
+from hf_quzo.quant.structure import is_peft, replace_module, untie_if_apart, without_peft
 
 
 def merged_float_layer(wrapper: Any) -> nn.Linear:
@@ -39,7 +39,13 @@ def merge_adapter(model: Any) -> Any:
     """
     if not is_peft(model):
         raise QuZOError(f"merge_adapter takes a PeftModel, and this {type(model).__name__} has no adapter.")
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
     check_mergeable(model)
+    inner = without_peft(model)
+    for name, wrapper in list(inner.named_modules()):
+        if isinstance(wrapper, AuxiliaryTrainingWrapper):  # a trained copy or new tokens, which `unload` would drop
+            replace_module(inner, name, wrapper.unload_and_optionally_merge_module(True, True, None))
     for name, wrapper in model.named_modules():
         if isinstance(layer := getattr(wrapper, "base_layer", None), QuantLinear):
             merged = merged_float_layer(wrapper)
@@ -52,6 +58,7 @@ def merge_adapter(model: Any) -> Any:
             wrapper.merge(safe_merge=True)
     plain = model.unload()
     vars(plain).pop("peft_config", None)
+    untie_if_apart(plain)
     return plain
 
 

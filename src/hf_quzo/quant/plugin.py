@@ -8,15 +8,17 @@ from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from hf_quzo.errors import QuZOError
+from hf_quzo.errors import QuZOError, UntrainedHeadError
 from hf_quzo.quant.codes import Codes, grid_named
 from hf_quzo.quant.format import METHOD, QuantizationRecord
 from hf_quzo.quant.layers import as_rows, quantize_layer, set_activations
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
 from hf_quzo.quant.structure import block_layers, body_of, is_float_linear, plain_name, replace_module
+from hf_quzo.repositories import TASK_FILE, find_optional_file
 
 logger = logging.getLogger(__name__)
 
+_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
 HALF_TYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16)}
 
 
@@ -43,8 +45,10 @@ class Quantizer(HfQuantizer):
             raise QuZOError("Offloaded layers cannot be trained. Use a device_map of GPUs only, or fewer bits.")
         return device_map
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         record, body = self.quantization_config, body_of(model)
+        if self.pre_quantized and checkpoint_files:  # `load_model` gives none, and is how a new head is asked for
+            _refuse_random_head(model)
         if record.modules is None:
             record.modules = dict.fromkeys(block_layers(model), record.weights)
         self._waiting = {body.get_submodule(name): grid_named(grid) for name, grid in record.modules.items()}
@@ -113,6 +117,18 @@ class _QuantizeOnArrival(ConversionOps):
             replace_module(model, name, quantize_layer(old, self.hf_quantizer._waiting.pop(old), weight))
             missing_keys.discard(key)
         return rest
+
+
+def _refuse_random_head(model: Any) -> None:
+    """A model from `quzo train` answers in words. A pipeline would add a head to it that nothing has trained."""
+    config, name = model.config, type(model).__name__
+    is_unnamed = config.id2label == {0: "LABEL_0", 1: "LABEL_1"}
+    is_new = name.endswith(_HEADS) and name not in (config.architectures or ())
+    if is_new and is_unnamed and find_optional_file(config.name_or_path, TASK_FILE):
+        raise UntrainedHeadError(
+            f"{config.name_or_path} was tuned to answer in words, so as a {name} it would get a random head. For its "
+            "answers use `quzo predict`. To train a new head, open it with hf_quzo.load_model(auto_class=...)."
+        )
 
 
 def _check_all_loaded(model: nn.Module) -> None:

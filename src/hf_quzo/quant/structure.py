@@ -69,3 +69,12 @@ def replace_module(root: nn.Module, name: str, new: nn.Module) -> None:
         from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(new, old._hf_hook)
+
+
+def untie_if_apart(model: Any) -> None:
+    """Once the head and the embedding differ, the config must say so, or loading would put one in the other's place."""
+    head = model.get_output_embeddings() if hasattr(model, "config") else None
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = False
+        apart = {f"{name}.weight" for name, module in model.named_modules() if module is head}
+        model.all_tied_weights_keys = {k: v for k, v in model.all_tied_weights_keys.items() if k not in apart}

@@ -11,7 +11,13 @@ from typing import Any
 
 Row = Mapping[str, Any]
 
+MAX_DEPTH = 64
+
+# What a spreadsheet shows for a formula that failed, in English and in some other languages.
+_ERRORS = "REF|VALUE|NAME|NUM|NULL|SPILL|CALC|ERROR|BEZUG|WERT|ZAHL|VALEUR|NOM|NOMBRE|VALORE?|NOME|RIF|WAARDE|NAAM"
+_ERROR_CELL = re.compile(rf"#(N/A|N/D|N/B|NV|\u041d/\u0414|GETTING_DATA|¡?DIV/0!|[¡¿]?({_ERRORS})[!?])")
 _INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
+_NUMBER = re.compile(r"[$€£]?\s*([-+]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*[%$€£]?")
 _WHOLE_FLOAT = re.compile(r"(-?\d+)[.,]0+")
 
 
@@ -21,7 +27,8 @@ def as_text(value: Any) -> str:
         if not value.isascii():
             # A tokenizer rejects the half of a surrogate pair that a cut-off emoji leaves in JSON.
             value = unicodedata.normalize("NFC", _INVISIBLE.sub("", value)).encode(errors="replace").decode()
-        return value.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").strip()
+        text = value.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").strip()
+        return "" if _ERROR_CELL.fullmatch(text) else text
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float) and value.is_integer():
@@ -38,10 +45,26 @@ def as_nested(value: Any) -> Any:
     if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
         for parse in (json.loads, ast.literal_eval):
             try:
-                return parse(value)
+                return value if is_too_deep(nested := parse(value)) else nested
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return value
+
+
+def is_too_deep(value: Any) -> bool:
+    """Whether lists and mappings are nested past `MAX_DEPTH`, which would exhaust the stack of what walks them."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [item for items in inner for item in items]):
+            return False
+    return True
+
+
+def as_number(value: Any) -> float | None:
+    """The number that a cell holds, with a decimal point or comma, and perhaps a currency or a percent sign."""
+    found = None if isinstance(value, bool) else _NUMBER.fullmatch(as_text(value))
+    return float(found[1].replace(",", ".")) if found else None
 
 
 def label_key(value: Any) -> str:

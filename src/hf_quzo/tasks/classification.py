@@ -16,6 +16,7 @@ Label = str | int | float | bool
 MAX_CLASSES = 1_000
 UNKNOWN_LABEL = "unknown label"
 
+_UNLABELLED = "-1"  # as `datasets` writes it
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 
@@ -46,7 +47,7 @@ class Classification(Task):
             return Example(prompt, self.label_words)
         key = label_key(lookup(row, self.label_column))
         if key not in self._indices:
-            raise UnusableRow(f"{UNKNOWN_LABEL} {key[:40]!r}" if key else "no label")
+            raise UnusableRow(f"{UNKNOWN_LABEL} {key[:40]!r}" if key not in ("", _UNLABELLED) else "no label")
         return Example(prompt, self.label_words, self._indices[key])
 
     def label(self, row: Row, prediction: int) -> Label:

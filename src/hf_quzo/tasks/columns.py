@@ -8,12 +8,16 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from hf_quzo.tasks.cells import as_nested, as_text, label_key, lookup
+from hf_quzo.tasks.cells import as_nested, as_number, as_text, label_key, lookup
 from hf_quzo.tasks.files import Table
 from hf_quzo.tasks.generation import read_turns
 from hf_quzo.tasks.multiple_choice import read_options
 
 _SAMPLE_ROWS = 2_000
+_CALENDAR = re.compile(
+    r"\b((mon|tue|wed|thu|fri|sat|sun)(s|nes|rs?|ur)?(day)?|[ap]m|may|june?|july?|mar(ch)?|apr(il)?|aug(ust)?"
+    r"|(jan|feb)(r?uary)?|(sept?|oct|nov|dec)([eo]m?ber)?)\b|(?<=\d)(st|nd|rd|th|[ap]m)\b"
+)
 
 
 def _words(text: str) -> frozenset[str]:
@@ -21,14 +25,18 @@ def _words(text: str) -> frozenset[str]:
 
 
 LABEL_NAMES = _words("label labels class gold")
-CATEGORY_NAMES = _words("category sentiment intent emotion polarity stance verdict decision topic tag y")
+CATEGORY_NAMES = _words(
+    "category sentiment intent emotion polarity stance verdict decision topic tag tags topics categories y"
+)
 ANSWER_NAMES = _words("answer answers completion output response target reply summary translation highlights correct")
 INSTRUCTION_NAMES = _words("instruction question query")
 CONTEXT_NAMES = _words("system context contexts passage article document paragraph story premise")
 _WEAK_LABEL_NAMES = _words("type team department queue genre rating stars outcome result spam")
 _INPUT_NAMES = INSTRUCTION_NAMES | CONTEXT_NAMES | _words("text sentence prompt input hypothesis")
 _GIVEAWAY_NAMES = _words("answer explanation exp rationale solution prediction")
-_BOOKKEEPING_NAMES = _words("id idx index uuid date time timestamp year url split fold confidence prediction")
+_BOOKKEEPING_NAMES = _words(
+    "id idx index uuid date time timestamp year url split fold confidence prediction at created"
+)
 _OPTION_NAMES = _words("choices options endings candidates alternatives")
 _OPTION_STEMS = _words("choice option opt op ending solution sol answer ans alternative candidate")
 
@@ -58,8 +66,49 @@ class Column:
         return self.is_verbal and self.length >= 3 and is_varied
 
     @property
+    def is_stamp(self) -> bool:
+        """Whether the cells differ only in numbers and dates, as "Ticket no. 400" and "Monday 1 May at 8:10" do."""
+        texts = [as_text(cell)[:200].lower() for cell in self.cells[:200]]
+        shapes = {tuple(re.findall(r"[^\W\d_]+", _CALENDAR.sub(" ", text))) for text in texts}
+        return all(re.search(r"\d", text) for text in texts) and len(shapes) <= min(4, len(texts) / 4)
+
+    @property
+    def is_quantity(self) -> bool:
+        """Whether the cells are amounts. A few numbers that come again and again are classes."""
+        numbers = list(map(as_number, self.cells))
+        if not numbers or None in numbers:
+            return False
+        if any(number % 1 for number in numbers if number):
+            return self.distinct > 10 or not self.is_categorical
+        return self.distinct > 20 and not self.is_categorical and not self.is_named(ANSWER_NAMES - {"target"})
+
+    @property
+    def has_several_labels(self) -> bool:
+        """Whether some cells are lists, or join labels that also stand alone or in another order."""
+        if any(isinstance(cell, list) and len(cell) > 1 for cell in map(as_nested, self.cells)):
+            return True
+        sets = {tuple(map(label_key, split_labels(cell))) for cell in self.cells}
+        joined, alone = [labels for labels in sets if len(labels) > 1], {s[0] for s in sets if len(s) == 1}
+        moves = {labels[0] for labels in joined} & {labels[-1] for labels in joined}
+        return any(alone.issuperset(labels) for labels in joined) or len(moves) > 1
+
+    @property
     def is_conversation(self) -> bool:
         return any(read_turns(cell) for cell in self.cells[:5])
+
+
+def split_labels(cell: Any) -> list[str]:
+    items = as_nested(cell)
+    return list(filter(None, map(as_text, items if isinstance(items, list) else re.split("[,;|\n]", as_text(cell)))))
+
+
+def names_for(label: Column, other: Column, rows: list[dict[str, Any]]) -> dict[str, str]:
+    """If `other` has one value for each label and no more, as `label_text` has, those by the labels' keys."""
+    pairs = {label_key(lookup(row, label.name)): as_text(lookup(row, other.name)) for row in rows}
+    if not label.is_categorical or other.distinct != label.distinct or len(label.cells) < 2 * label.distinct:
+        return {}
+    filled = [(key, label_key(lookup(row, other.name))) for row in rows if (key := label_key(lookup(row, label.name)))]
+    return pairs if all(name in ("", label_key(pairs[key])) for key, name in filled) else {}
 
 
 def sample_rows(table: Table) -> list[dict[str, Any]]:
@@ -116,19 +165,23 @@ def rank_label_columns(columns: list[Column]) -> list[Column]:
     filled = [column for column in columns if column.cells]
     ranked = sorted(filter(rank, reversed(filled)), key=lambda column: (-rank(column), not column.is_categorical))
     verbal = [column for column in filled if column.is_verbal and not column.is_named(_BOOKKEEPING_NAMES)]
-    return ranked or (verbal[1:] if len(verbal) == 2 else [])
+    amounts = [column for column in filled[-1:] if column.is_quantity and not column.is_named(_BOOKKEEPING_NAMES)]
+    return ranked or (verbal[1:] if len(verbal) == 2 else amounts)
 
 
 def find_input_columns(columns: list[Column], rows: list[dict[str, Any]]) -> list[Column]:
     """The columns for the prompt: any context first, and a question last."""
     flat = [inner for column in columns for inner in _flattened(column, rows) if inner.cells]
     usable = [column for column in flat if not column.is_named(_GIVEAWAY_NAMES | _BOOKKEEPING_NAMES | LABEL_NAMES)]
+    usable = [column for column in usable if LABEL_NAMES.isdisjoint(column.words[:1])] or usable  # label_text
     named = [
         column for column in usable if column.is_named(_INPUT_NAMES) and (column.is_verbal or len(column.words) == 1)
     ]
-    chosen = [column for column in usable if column.is_prose or column in named]
+    chosen = [column for column in usable if (column.is_prose and not column.is_stamp) or column in named]
     if not chosen and usable:
-        chosen = [max(usable, key=lambda column: (column.is_verbal, column.length, column.distinct))]
+        chosen = [
+            max(usable, key=lambda column: (column.is_verbal, not column.is_stamp, column.length, column.distinct))
+        ]
     return sorted(chosen, key=lambda column: (not column.is_named(CONTEXT_NAMES), column.words == ("question",)))
 
 

@@ -38,7 +38,13 @@ class Generation(Task):
         references = read_references(lookup(row, self.label_column)) if labelled else ()
         if labelled and not references:
             raise UnusableRow("no answer")
-        return Example(prompt, references=references)
+        return Example(prompt, references=references, is_span=_is_span(lookup(row, self.label_column)))
+
+
+def _is_span(cell: Any) -> bool:
+    nested = as_nested(cell)
+    first = nested[0] if isinstance(nested, list) and nested else nested
+    return isinstance(first, Mapping) and "answer_start" in first
 
 
 def read_turns(cell: Any) -> list[tuple[str, str]]:

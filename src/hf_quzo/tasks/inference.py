@@ -1,12 +1,12 @@
 """Works out the task from a table, taking whatever the user has settled."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import columns as guess
-from hf_quzo.tasks.cells import as_text, label_key, listed, lookup
+from hf_quzo.tasks.cells import as_number, as_text, column_key, label_key, listed, lookup
 from hf_quzo.tasks.classification import MAX_CLASSES, Classification, Label, default_words, sorted_labels
 from hf_quzo.tasks.columns import Column
 from hf_quzo.tasks.files import Table
@@ -30,6 +30,7 @@ class TaskOptions:
     answer_format: str | None = None
     max_length: int | None = None
     max_new_tokens: int | None = None
+    encoding: str | None = None  # of text files
 
     def __post_init__(self) -> None:
         if self.task is not None and self.task not in KINDS:
@@ -41,9 +42,11 @@ class TaskOptions:
                 raise QuZOError(f"{name} must be 1 or more, not {value}.")
 
 
-def infer_task(table: Table, options: TaskOptions | None = None) -> Task:
-    """Guesses that deserve a look are added to `table.notes`."""
+def infer_task(table: Table, options: TaskOptions | None = None, earlier: Task | None = None) -> Task:
+    """Guesses that deserve a look are added to `table.notes`. `earlier` is the task that the model was tuned on."""
     options = options or TaskOptions()
+    if isinstance(earlier, Classification) and options.task is None:
+        options = _continuing(table, options, earlier)
     rows = guess.sample_rows(table)
     named = parse(options.template)[1] if options.template is not None else options.text_columns or ()
     inputs = [guess.describe(table.column(name), rows) for name in named]
@@ -56,13 +59,17 @@ def infer_task(table: Table, options: TaskOptions | None = None) -> Task:
     if label.name in [column.name for column in inputs] and not label.is_conversation:
         raise QuZOError(f"The prompt would give the answer away: it holds the column {label.name!r}. Take it out.")
     free = [column for column in free if column.name != label.name]
+    twins = {column.name: names for column in free if (names := guess.names_for(label, column, rows))}
+    twins = twins if inputs or any(column.is_verbal for column in free if column.name not in twins) else {}
+    free = [column for column in free if column.name not in twins]
+    table.notes += [f"{name!r} goes one to one with the labels, so it stays out of the prompt" for name in twins]
     if label.is_conversation or any(column.is_conversation for column in free):
         inputs = inputs or [next(column for column in [*free, label] if column.is_conversation)]
     inputs = inputs or guess.find_input_columns(free, rows)
     if not inputs:
         raise QuZOError(f"{table.name} has no column of text beside {label.name!r}. It needs texts and their answers.")
 
-    kind = options.task or ("multiple_choice" if choices else _kind_for(label, options))
+    kind = options.task or ("multiple_choice" if choices else _kind_for(label, options, earlier))
     if options.label_words and kind != "classification":
         raise QuZOError(f"Label words are for classification, but the task is {kind}. Leave them out.")
     if kind == "generation":
@@ -71,9 +78,12 @@ def infer_task(table: Table, options: TaskOptions | None = None) -> Task:
     if kind == "classification":
         template = options.template or _template(inputs, _heading(label) if label.words != ("column",) else "Label")
         labels = _labels(table, template, label)
-        return Classification(
-            template=template, labels=labels, label_words=_words(table, options, label, labels), **common
-        )
+        names = next((names for names in twins.values() if any(map(str.isalpha, "".join(names.values())))), {})
+        names = {} if label.is_verbal else names
+        if isinstance(earlier, Classification) and options.task is None and _shares_classes(earlier, template, labels):
+            labels, names = _with_earlier_classes(table, earlier, labels, names)
+        words = _words(table, options, label, labels, names)
+        return Classification(template=template, labels=labels, label_words=words, **common)
     if not choices:
         raise QuZOError(f"Found no options among the columns {listed(table.columns)}. Name them with --choice_columns.")
     return MultipleChoice(
@@ -82,6 +92,35 @@ def infer_task(table: Table, options: TaskOptions | None = None) -> Task:
         answer_format=options.answer_format or _answer_format(table, choices, label),
         **common,
     )
+
+
+def _continuing(table: Table, options: TaskOptions, earlier: Classification) -> TaskOptions:
+    """Rows with the columns that a classifier was tuned on are prompted as it is used to."""
+    columns = set(map(column_key, table.columns))
+    label = options.label_column or earlier.label_column
+    if column_key(label) != column_key(earlier.label_column) or options.template or options.text_columns:
+        return options
+    if not {column_key(name.partition(".")[0]) for name in (*earlier.input_columns, label)} <= columns:
+        return options
+    return replace(options, template=earlier.template, label_column=label)
+
+
+def _shares_classes(earlier: Classification, template: str, labels: tuple[Label, ...]) -> bool:
+    """Two tasks that both count their classes from 0 need have nothing else in common."""
+    shared = set(map(label_key, earlier.labels)) & set(map(label_key, labels))
+    return template == earlier.template or any(as_number(key) is None for key in shared)
+
+
+def _with_earlier_classes(
+    table: Table, earlier: Classification, labels: tuple[Label, ...], names: dict[str, str]
+) -> tuple[tuple[Label, ...], dict[str, str]]:
+    known = dict(zip(map(label_key, earlier.labels), earlier.label_words, strict=True))
+    if absent := [label for label in earlier.labels if label_key(label) not in set(map(label_key, labels))]:
+        table.notes.append(
+            f"has no rows of {listed(absent)}, which the model keeps as classes but may come to neglect; "
+            "--task classification starts a new task"
+        )
+    return sorted_labels([*earlier.labels, *labels]), names | known
 
 
 def _label_column(table: Table, options: TaskOptions, free: list[Column], rows: list[dict[str, Any]]) -> Column:
@@ -104,13 +143,30 @@ def _label_column(table: Table, options: TaskOptions, free: list[Column], rows: 
     return ranked[0]
 
 
-def _kind_for(label: Column, options: TaskOptions) -> str:
+def _kind_for(label: Column, options: TaskOptions, earlier: Task | None) -> str:
     if label.is_conversation:
         return "generation"
-    is_label = options.label_words or label.is_named(guess.LABEL_NAMES | guess.CATEGORY_NAMES)
-    is_measurement = any(isinstance(cell, float) and not cell.is_integer() for cell in label.cells)
+    if options.label_words or (isinstance(earlier, Classification) and options.template == earlier.template):
+        return "classification"
+    is_answer = label.is_named(guess.ANSWER_NAMES - {"target"})
+    if label.is_quantity and not is_answer:
+        raise QuZOError(
+            f"The column {label.name!r} is a numeric target, and regression is not supported. Group its values into "
+            "classes, or give --task classification to make a class of each."
+        )
+    is_label = label.is_named(guess.LABEL_NAMES | guess.CATEGORY_NAMES)
+    if not is_answer and (is_label or label.length <= 8) and label.has_several_labels:
+        raise _several_labels(label)
     is_nested = any(isinstance(cell, list | dict) for cell in label.cells)
-    return "classification" if is_label or is_measurement or (label.is_categorical and not is_nested) else "generation"
+    is_constant = label.distinct == 1 < len(label.cells) and not is_answer  # one class, which is then refused
+    return "classification" if is_label or is_constant or (label.is_categorical and not is_nested) else "generation"
+
+
+def _several_labels(label: Column) -> QuZOError:
+    return QuZOError(
+        f"The column {label.name!r} holds several labels in a row, which is not supported. Keep one in each, or give "
+        "--task generation to learn them as text."
+    )
 
 
 def _heading(column: Column) -> str:
@@ -131,7 +187,7 @@ def _template(inputs: list[Column], answer_heading: str) -> str:
 def _labels(table: Table, template: str, label: Column) -> tuple[Label, ...]:
     cells = [lookup(row, label.name) for row in table.rows if any(render(template, row).values)]
     if any(isinstance(cell, list | dict) and len(cell) > 1 for cell in cells):
-        raise QuZOError(f"The column {label.name!r} holds several labels in a row. Keep one, or use --task generation.")
+        raise _several_labels(label)
     if label.name in table.class_names:
         return tuple(range(len(table.class_names[label.name])))
     labels = sorted_labels(cells)
@@ -145,8 +201,12 @@ def _labels(table: Table, template: str, label: Column) -> tuple[Label, ...]:
     return labels
 
 
-def _words(table: Table, options: TaskOptions, label: Column, labels: tuple[Label, ...]) -> tuple[str, ...]:
-    words = default_words(table.class_names.get(label.name, labels))
+def _words(
+    table: Table, options: TaskOptions, label: Column, labels: tuple[Label, ...], names: dict[str, str]
+) -> tuple[str, ...]:
+    """`names` are words that some labels already have, by the labels' keys."""
+    names = {str(index): name for index, name in enumerate(table.class_names.get(label.name, ()))} | names
+    words = default_words(names.get(label_key(label)) or label for label in labels)
     if isinstance(options.label_words, Mapping):
         given = {label_key(name): as_text(word) for name, word in options.label_words.items()}
         if unknown := given.keys() - set(map(label_key, labels)):

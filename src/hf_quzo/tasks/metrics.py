@@ -1,19 +1,18 @@
 """Scores with 95% intervals, from predictions alone."""
 
-import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.task import Example, Task
 
-_Z = 1.96
+_LEVEL = 0.95
 _SHORT_ANSWER_WORDS = 10
 
 
@@ -72,8 +71,10 @@ def _score_classes(labels: list[str], golds: list[Any], answers: list[int]) -> d
 def _score_texts(examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
     exact, overlap = [], []
     for example, prediction in zip(examples, predictions, strict=True):
-        words, references = _answer_words(prediction.answer), [_answer_words(text) for text in example.references]
-        exact.append(float(words in references))
+        split = _squad_words if example.is_span else _words
+        words, references = split(prediction.answer), list(map(split, example.references))
+        is_same = prediction.answer.strip() in map(str.strip, example.references)
+        exact.append(float(words in references if example.is_span else is_same))
         overlap.append(max(_word_f1(words, reference) for reference in references))
     tokens = fmean(len(prediction.token_losses) for prediction in predictions)
     losses = [sum(prediction.token_losses) / tokens for prediction in predictions]  # their mean is per token
@@ -93,10 +94,16 @@ def _score_texts(examples: Sequence[Example], predictions: Sequence[Prediction])
     return Scores(metrics, "f1", overlap) if is_short else Scores(metrics, "loss", losses)
 
 
-def _answer_words(text: str) -> list[str]:
+def _squad_words(text: str) -> list[str]:
     """SQuAD's normalisation: no case, punctuation or articles, unless they are all there is."""
     plain = "".join(c for c in text.lower() if not unicodedata.category(c).startswith("P"))
     return re.sub(r"\b(a|an|the)\b", " ", plain).split() or plain.split() or text.split()
+
+
+def _words(text: str) -> list[str]:
+    """Words without case or articles, numbers with their sign and point, and brackets."""
+    found = re.findall(r"-?\d+(?:[.,]\d+)*|\w+|[][{}]", text.lower())
+    return [word for word in found if word not in ("a", "an", "the")] or found or text.split()
 
 
 def _word_f1(words: list[str], reference: list[str]) -> float:
@@ -105,12 +112,13 @@ def _word_f1(words: list[str], reference: list[str]) -> float:
 
 
 def _wilson_interval(outcomes: list[float]) -> list[float]:
-    rows, share = len(outcomes), fmean(outcomes)
-    centre = (share * rows + _Z**2 / 2) / (rows + _Z**2)
-    margin = _Z * math.sqrt(share * (1 - share) * rows + _Z**2 / 4) / (rows + _Z**2)
-    return [max(0.0, centre - margin), min(1.0, centre + margin)]
+    from scipy import stats  # slow to import
+
+    return list(map(float, stats.binomtest(int(sum(outcomes)), len(outcomes)).proportion_ci(_LEVEL, "wilson")))
 
 
 def _interval(mean: float, values: list[float]) -> list[float]:
-    margin = _Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
-    return [mean - margin, mean + margin]
+    from scipy import stats
+
+    error = stats.sem(values) if len(values) > 1 else 0.0
+    return list(map(float, stats.norm.interval(_LEVEL, mean, error))) if error else [mean, mean]

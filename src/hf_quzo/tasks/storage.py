@@ -5,13 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.repositories import TASK_FILE
+from hf_quzo.storage import write_json
 from hf_quzo.tasks.classification import Classification
-from hf_quzo.tasks.files import write_json
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.multiple_choice import MultipleChoice
 from hf_quzo.tasks.task import Task
 
-TASK_FILE = "quzo_task.json"
 KINDS: dict[str, type[Task]] = {task.kind: task for task in (Classification, MultipleChoice, Generation)}
 
 _VERSION = 1

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from hf_quzo.tasks.cells import Row
@@ -18,6 +18,7 @@ class Example:
     candidates: tuple[str, ...] = ()  # the answers to choose among
     gold: int | None = None  # the index of the right candidate
     references: tuple[str, ...] = ()  # for generation, the right answers; the first is trained on
+    is_span: bool = field(default=False, repr=False)  # an answer as SQuAD has them, which is scored as SQuAD does
 
     @property
     def answer(self) -> str:

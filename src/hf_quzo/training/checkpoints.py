@@ -1,8 +1,8 @@
 """Checkpoints that appear whole or not at all, and that are checked before anything is taken from them."""
 
+import hashlib
 import json
-import os
-import shutil
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -19,61 +19,80 @@ from hf_quzo.quant.layers import set_activations
 from hf_quzo.quant.linear import quantized_layers
 from hf_quzo.quant.plugin import describe
 from hf_quzo.quant.structure import without_peft
+from hf_quzo.repositories import CHECKPOINT_MANIFEST, checkpoints_in
 
-MANIFEST = "quzo_checkpoint.json"
-STAGING = "_saving"  # the underscore keeps it out of pushes to the Hub
+logger = logging.getLogger(__name__)
+
+MANIFEST = CHECKPOINT_MANIFEST
 TRAINED_PARAMETERS = "trained_parameters.safetensors"
 FORMAT_VERSION = 1
 
 
+class DamagedCheckpoint(QuZOError):
+    """A file of a checkpoint is not as it was written."""
+
+
 def seal(folder: Path, model: nn.Module, extras: dict[str, Any]) -> None:
-    """Record every file's size, and make sure that it has reached the disk."""
+    """Record every file's size and checksum."""
     record = describe(without_peft(model))
-    files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in _files(folder)}
-    numerics = {"weights": record.weights, "activations": record.activations}
-    manifest = {"format_version": FORMAT_VERSION, "files": files, **numerics, **extras}
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
-    for path in _files(folder):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
+    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "files": {name: path.stat().st_size for name, path in paths.items()},
+        "sha256": {name: _checksum(path) for name, path in paths.items()},
+        "weights": record.weights,
+        "activations": record.activations,
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest | extras, indent=2))
 
 
-def publish(staged: Path, final: Path) -> None:
-    if final.exists():
-        final.rename(staged.with_name("replaced"))
-    staged.rename(final)
-
-
-def move_files(source: Path, folder: Path) -> None:
-    """Replace the model in `folder` with the complete one in `source`."""
-    stale = [path for path in folder.glob("model*.safetensors*") if not (source / path.name).exists()]
-    for path in _files(source):
-        (target := folder / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-        path.replace(target)
-    # Left beside the new files, an older model's would be loaded in their place.
-    for path in stale:
-        path.unlink()
+def latest_whole(run: Path) -> Path | None:
+    """The run's latest checkpoint that is undamaged. If all are damaged, the latest one's error is raised."""
+    faults = []
+    for folder in reversed(checkpoints_in(run)):
+        try:
+            read_manifest(folder)
+        except DamagedCheckpoint as fault:
+            faults.append(fault)
+            continue
+        if faults:
+            logger.warning("%s Going on from %s.", faults[0], folder)
+        return folder
+    if faults:
+        raise faults[0]
+    return None
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
-        raise QuZOError(f"{folder} has no {MANIFEST}, so it is not a whole hf_quzo checkpoint. Resume from another.")
+        raise DamagedCheckpoint(
+            f"{folder} has no {MANIFEST}, so it is not a whole hf_quzo checkpoint. Resume from another."
+        )
     manifest = _read_json(folder / MANIFEST)
     check_format_version(manifest.get("format_version"), FORMAT_VERSION, str(folder / MANIFEST))
     for name, size in manifest["files"].items():
-        path = folder / name
+        path, checksum = folder / name, manifest.get("sha256", {}).get(name)
+        if name == "README.md":
+            continue
         if name.endswith(".json") and path.is_file():
             _check_json(path)
-        elif name != "README.md" and (not path.is_file() or path.stat().st_size != size):
-            raise QuZOError(f"{path} is missing or truncated. Resume from an earlier checkpoint.")
+        elif not path.is_file() or path.stat().st_size != size:
+            raise DamagedCheckpoint(f"{path} is missing or truncated. Resume from an earlier checkpoint.")
+        elif checksum and _checksum(path) != checksum:
+            raise DamagedCheckpoint(f"{path} is damaged: its checksum has changed. Resume from an earlier checkpoint.")
     return manifest
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError:
-        raise QuZOError(f"{path} is truncated or damaged. Resume from an earlier checkpoint.") from None
+        raise DamagedCheckpoint(f"{path} is truncated or damaged. Resume from an earlier checkpoint.") from None
 
 
 def _check_json(path: Path) -> None:
@@ -86,9 +105,9 @@ def _check_json(path: Path) -> None:
 
 
 @torch.no_grad()
-def restore(model: Any, folder: Path) -> dict[str, Any]:
+def restore(model: Any, folder: Path, manifest: dict[str, Any] | None = None) -> dict[str, Any]:
     """Load a checkpoint's weights in place, one tensor at a time, and return its manifest."""
-    manifest, weights = read_manifest(folder), describe(without_peft(model)).weights
+    manifest, weights = manifest or read_manifest(folder), describe(without_peft(model)).weights
     if manifest["weights"] != weights:
         raise QuZOError(f"{folder} holds {manifest['weights']} weights and the model has {weights}. Set `weights`.")
     if has_adapter(model) != (folder / TRAINED_PARAMETERS).is_file():
@@ -135,11 +154,3 @@ def save_trained_parameters(model: Any, folder: Path) -> None:
 
 def _trainable(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter.data for name, parameter in model.named_parameters() if parameter.requires_grad}
-
-
-def remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def _files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())

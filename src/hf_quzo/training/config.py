@@ -1,6 +1,7 @@
 """`QuZOConfig`: TrainingArguments with the fields and the defaults of forward-only training."""
 
 import copy
+import json
 import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -19,6 +20,7 @@ _NOT_SUPPORTED = {
     "fsdp": "FSDP shards float parameters, not integer codes",
     "parallelism_config": "tensor and context parallelism shard float parameters, not integer codes",
 }
+_STEP_SETTINGS = ("estimator", "learning_rate", "pending_rank", "target_modules")
 SHARDING_REMEDY = "Launch plain data-parallel processes, or split a large model with device_map='auto'."
 
 
@@ -100,6 +102,12 @@ class QuZOConfig(TrainingArguments):
     def estimator_settings(self) -> Settings:
         names = [option.name for option in fields(Settings) if option.name != "train_rows"]
         return Settings(**{name: getattr(self, name) for name in names})
+
+    @property
+    def step_settings(self) -> dict[str, Any]:
+        """What a resumed run must share with the one that it continues, as JSON holds it."""
+        settings = self.to_dict()
+        return json.loads(json.dumps({name: settings[name] for name in _STEP_SETTINGS}, default=sorted))
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"estimator": getattr(self.estimator, "name", self.estimator)}

@@ -11,13 +11,14 @@ from huggingface_hub.utils import validate_repo_id
 from hf_quzo.estimators.selection import has_adapter
 from hf_quzo.quant.plugin import describe
 from hf_quzo.quant.structure import without_peft
+from hf_quzo.storage import writing_file
 from hf_quzo.training.preparation import base_model_name
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|#&!~$]|(?<![^\W_])_|_(?![^\W_])")
 _TIMINGS = ("_runtime", "_per_second", "_preparation_time")
 
 
-def write_model_card(trainer: Any, **details: Any) -> None:
+def write_model_card(trainer: Any, folder: Path | None = None, **details: Any) -> None:
     args, adapter = trainer.args, has_adapter(trainer.model)
     base = details.get("finetuned_from") or base_model_name(trainer.model)
     source = trainer.hub_model_id or args.hub_model_id or Path(args.output_dir).resolve().name
@@ -58,7 +59,8 @@ def write_model_card(trainer: Any, **details: Any) -> None:
         *([f"## Scores\n\n{_table('metric', scores)}"] if (scores := _scores(trainer)) else []),
         f"## Training\n\n{_table('setting', settings)}",
     ]
-    Path(args.output_dir, "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    with writing_file(Path(folder or args.output_dir, "README.md")) as draft:
+        draft.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
 
 def _scores(trainer: Any) -> dict[str, Any]:

@@ -42,7 +42,13 @@ class StopOnSignal(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.agreed = max(replicas.from_each(self.received))
-        control.should_save = control.should_save or bool(self.agreed)
+        if self.agreed:
+            # With save_strategy="best", an evaluation would overrule the request to save.
+            control.should_save, control.should_evaluate = (
+                True,
+                control.should_evaluate and args.save_strategy != "best",
+            )
 
-    def stop(self) -> None:
-        raise KeyboardInterrupt if self.agreed == signal.SIGINT else SystemExit(128 + self.agreed)
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.agreed:
+            raise KeyboardInterrupt if self.agreed == signal.SIGINT else SystemExit(128 + self.agreed)

@@ -105,7 +105,7 @@ class QuZOTrainer(SavingTrainer):
         return prepare_model(super().call_model_init(trial), self.args, self._peft_config)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self.optimizer, self._saved_step = None, -1
+        self.optimizer = None
         with self._signals.listening():
             return super().train(*args, **kwargs)
 
@@ -199,15 +199,17 @@ class QuZOTrainer(SavingTrainer):
             logs.update(self._optimizer.take_report())
         super().log(logs, *args, **kwargs)
 
-    def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kw: Any
-    ) -> None:
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kw)
-        if self._signals.agreed:
-            if self._saved_step != self.state.global_step:  # save_strategy="best" overrules a request to save
-                self._save_checkpoint(model, trial)
-            self._finish_current_push()
-            self._signals.stop()
+    def _checkpoint_extras(self) -> dict[str, Any]:
+        return {"settings": self.args.step_settings}
+
+    def _resume_extras(self, manifest: dict[str, Any]) -> None:
+        """The checkpoint's own schedule and state would overrule another setting without a word."""
+        saved, asked = manifest.get("settings", {}), self.args.step_settings
+        for name in (name for name in saved if saved[name] != asked.get(name)):
+            raise QuZOError(
+                f"The checkpoint was made with {name}={saved[name]!r}, not {asked.get(name)!r}. Resume with the same "
+                "value, or load the checkpoint with load_model and start a new run from it."
+            )
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._finish_rounding()

@@ -50,9 +50,10 @@ class _TRLTrainer(QuZOTrainer):
         return counted_once
 
     def _checkpoint_extras(self) -> dict[str, Any]:
-        return {"train_tokens": self._total_train_tokens}
+        return super()._checkpoint_extras() | {"train_tokens": self._total_train_tokens}
 
     def _resume_extras(self, manifest: dict[str, Any]) -> None:
+        super()._resume_extras(manifest)
         self._total_train_tokens = manifest.get("train_tokens", 0)
 
 

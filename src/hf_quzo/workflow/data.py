@@ -10,7 +10,7 @@ from hf_quzo.tasks import Classification, Example, Table, Task, TaskOptions, hol
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source, read_splits
 
-_ADJUSTABLE = {"label_column", "max_length", "max_new_tokens"}  # these leave a saved task's prompt as it is
+_ADJUSTABLE = {"label_column", "max_length", "max_new_tokens", "encoding"}  # these leave a saved task's prompt as it is
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Data:
     dropped: Counter[str] = field(default_factory=Counter)
     truncated: int = 0
     notes: list[str] = field(default_factory=list)
+    encoding: str = "utf-8"
 
     def examples_of(self, table: Table) -> list[Example]:
         """The table's examples. Its notes and its dropped rows are added to the account."""
@@ -43,6 +44,7 @@ class Data:
             "held_out_rows": len(self.held_out),
             "dropped": dict(self.dropped),
             "truncated": self.truncated,
+            "encoding": self.encoding,
         }
 
 
@@ -58,13 +60,14 @@ def prepare_training(
     task_file: str | Path | None = None,
     shots: int | None = None,
     seed: int = 0,
+    earlier: Task | None = None,
 ) -> Data:
     saved = adjusted(load_task(task_file), options) if task_file else None
-    table, held_out = read_splits(source)
-    data = Data(saved or infer_task(table, options), len(table.rows))
+    table, held_out = read_splits(source, encoding=options.encoding)
+    data = Data(saved or infer_task(table, options, earlier), len(table.rows), encoding=table.style.encoding)
     data.train = data.examples_of(table)
     if eval_source is not None:
-        held_out = rows_to_score(eval_source, data.task)
+        held_out = rows_to_score(eval_source, data.task, options.encoding)
     elif held_out is not None and not _has_answers(held_out, data.task):
         data.notes.append(f"{held_out.name}: has no usable answers, so it is not scored")
         held_out = None
@@ -82,18 +85,18 @@ def prepare_training(
 
 def prepare_evaluation(source: Source, options: TaskOptions, saved: Task | None) -> Data:
     if saved:
-        table, task = rows_to_score(source, saved), saved
+        table, task = rows_to_score(source, saved, options.encoding), saved
     else:
-        first, held_out = read_splits(source)
+        first, held_out = read_splits(source, encoding=options.encoding)
         table, task = held_out or first, infer_task(first, options)
-    data = Data(task, len(table.rows), held_out_from=table.name)
+    data = Data(task, len(table.rows), held_out_from=table.name, encoding=table.style.encoding)
     data.held_out = data.examples_of(table)
     return data
 
 
-def rows_to_score(source: Source, task: Task) -> Table:
+def rows_to_score(source: Source, task: Task, encoding: str | None = None) -> Table:
     """The validation split, if the source has one, or else all of it."""
-    table, held_out = read_splits(source, task.input_columns)
+    table, held_out = read_splits(source, task.input_columns, encoding)
     return held_out or table
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console, duration, gibibytes
+from hf_quzo.workflow.models import model_name, open_config
+from hf_quzo.workflow.prediction import check_not_input
 from hf_quzo.workflow.training import read_job
 
 USUAL_LENGTH = 64  # tokens a row, when there is no data to say
@@ -24,12 +26,13 @@ def estimate(
     **options: Any,
 ) -> dict[str, Any]:
     """The peak memory of `train`, from the model's config alone, and with `data` its time, from a few trial steps."""
-    model, console, job = str(model), Console(quiet), None
+    model, console, job = model_name(model), Console(quiet), None
+    if output is not None:
+        check_not_input(Path(output), data, eval_data, model, task_file)
     rows, settings = read_job(data, eval_data, task_file, shots, options) if data is not None else (None, options)
 
     from hf_quzo.workflow.job import Job, make_config
     from hf_quzo.workflow.memory import foreseen_peak
-    from hf_quzo.workflow.models import open_config
 
     if rows is None:
         length, sequences = settings.pop("max_length", USUAL_LENGTH), 1.0

@@ -9,7 +9,7 @@ from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import adjusted, only_adjusts, prepare_evaluation, take_task_options
-from hf_quzo.workflow.models import choose_batch_size, open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.models import choose_batch_size, model_name, open_model, open_tokenizer, saved_task
 from hf_quzo.workflow.prediction import check_not_input
 from hf_quzo.workflow.preview import describe
 from hf_quzo.workflow.report import report_scores
@@ -32,12 +32,12 @@ def evaluate(
     The task is the model's own if it was saved with one, unless `task_file` or `options` (the fields of
     `TaskOptions`) define another. `output` is a JSON file for the metrics.
     """
-    model, console = str(model), Console(quiet)
+    model, console = model_name(model), Console(quiet)
     task_options = take_task_options(options)
     if options:
         raise QuZOError(f"There is no option {listed(options)} for evaluation.")
     if output is not None:
-        check_not_input(Path(output), data)
+        check_not_input(Path(output), data, model, task_file)
     saved = load_task(task_file) if task_file else saved_task(model) if only_adjusts(task_options) else None
     rows = prepare_evaluation(data, task_options, saved and adjusted(saved, task_options))
     batch_size = choose_batch_size(model, batch_size)

@@ -3,28 +3,32 @@
 from pathlib import Path
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.repositories import copy_sentencepiece_files
+from hf_quzo.storage import LOCK, STAGING, locked, recover, writing_folder
 from hf_quzo.tasks import save_task
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.models import open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.models import model_name, open_model, open_tokenizer, saved_task
 
 DTYPES = ("float32", "bfloat16", "float16")
 
 
 def export(model: str | Path, output_dir: str | Path, *, dtype: str | None = None, quiet: bool = False) -> None:
     """Write float weights, the tokenizer and the task to a new folder, which loads without hf_quzo."""
-    model, folder = str(model), Path(output_dir).expanduser()
+    model, folder = model_name(model), Path(output_dir).expanduser()
     if dtype not in (None, *DTYPES):
         raise QuZOError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
-    if folder.is_file() or any(folder.glob("*")):
-        raise QuZOError(f"{folder} is not empty. Give a new folder as --output_dir.")
-    task, tokenizer = saved_task(model), open_tokenizer(model)
+    with locked(folder):
+        recover(folder)
+        if any(path.name not in (LOCK, STAGING) for path in folder.iterdir()):
+            raise QuZOError(f"{folder} is not empty. Give a new folder as --output_dir.")
+        task, tokenizer = saved_task(model), open_tokenizer(model)
 
-    import torch
+        from hf_quzo.quant import export_model
 
-    from hf_quzo.quant import export_model
-
-    export_model(open_model(model, use_cpu=True), folder, dtype=getattr(torch, dtype) if dtype else None)
-    tokenizer.save_pretrained(folder)
-    if task:
-        save_task(task, folder)
+        with writing_folder(folder) as draft:
+            export_model(open_model(model, use_cpu=True), draft, dtype=dtype)
+            tokenizer.save_pretrained(draft)
+            copy_sentencepiece_files(tokenizer, draft)
+            if task:
+                save_task(task, draft)
     Console(quiet).say(f"Exported to {folder}")

@@ -22,7 +22,7 @@ from hf_quzo.workflow.data import Data
 from hf_quzo.workflow.models import open_config, open_model, open_tokenizer
 from hf_quzo.workflow.scoring import encode_data, score_model
 
-_DEFAULTS = {"logging_steps": 1, "save_steps": 50, "save_total_limit": 1, "disable_tqdm": True, "report_to": "none"}
+_DEFAULTS = {"logging_steps": 1, "save_steps": 50, "save_total_limit": 2, "disable_tqdm": True, "report_to": "none"}
 # What makes a trial leave no trace, whatever the real run does.
 _TRIAL = {
     "save_strategy": "no",

@@ -1,37 +1,60 @@
 """A run's output folder: whether to start, resume or refuse, and what is kept in it."""
 
+import contextlib
 import json
-import re
 import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.tasks.files import write_json
+from hf_quzo.repositories import (
+    ADAPTER_CONFIG,
+    BASE_RECORD,
+    CHECKPOINT_MANIFEST,
+    TASK_FILE,
+    WEIGHTS_FILE,
+    WEIGHTS_INDEX,
+    base_of,
+    checkpoints_in,
+    foreign_file_error,
+    holds_our_model,
+    outdated_weights,
+)
+from hf_quzo.storage import refuse_inputs, write_json, writing_folder
 
 RESULTS_FILE = "results.json"
 PLOT_FILE = "report.png"
 
 _RUN_FILE = "quzo_run.json"  # there only while a run is unfinished
 _VERSION = 1
-# What an earlier model leaves that would be loaded with, or instead of, a new one.
-_MODEL_FILES = re.compile(
-    r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    r"|tokenizer\.(json|model)|chat_template\.jinja|special_tokens_map\.json|added_tokens\.json"
+# What `train` leaves beside the weights, which would be taken for a later model's.
+RUN_FILES = (
+    *("config.json", "generation_config.json", TASK_FILE, RESULTS_FILE, PLOT_FILE, "README.md"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
 )
+WEIGHTS_FILES = (WEIGHTS_FILE, WEIGHTS_INDEX, ADAPTER_CONFIG, "adapter_model.safetensors")
 
 
 class RunFolder:
-    def __init__(self, path: str | Path, model: str, *, overwrite: bool) -> None:
+    """`inputs` are the run's other sources, such as its data. Hold `storage.locked(path)` while using it."""
+
+    def __init__(self, path: str | Path, model: str, *, overwrite: bool, inputs: Sequence[object] = ()) -> None:
         self.path, self.overwrite = Path(path).expanduser(), overwrite
         self.record: dict[str, Any] = {}  # what an interrupted run needs besides its checkpoint
         if self.path.exists() and not self.path.is_dir():
             raise QuZOError(f"{self.path} is a file. Give a folder as --output_dir.")
-        source = Path(model).resolve()
-        if source == self.path.resolve() or source in [checkpoint.resolve() for checkpoint in self._checkpoints()]:
-            raise QuZOError(f"{self.path} holds the model to be tuned. Give another --output_dir.")
+        base = base_of(model)[0] if Path(model).is_dir() else None
+        for place in (self.path, *self._checkpoints()):
+            refuse_inputs(place, model, base)
+        for name in {*RUN_FILES, *WEIGHTS_FILES} - {TASK_FILE}:  # a task file is written again as it was read
+            refuse_inputs(self.path / name, *inputs)
         if not overwrite and not (self.path / _RUN_FILE).exists():
             self._refuse_to_replace()
+        foreign = [path for path in self._checkpoints() if not (path / CHECKPOINT_MANIFEST).exists()]
+        foreign += [] if self._holds_ours() else self._present(WEIGHTS_FILES)
+        if foreign and not (self.path / _RUN_FILE).exists():
+            raise foreign_file_error(foreign[0])
 
     def match(self, identity: dict[str, Any]) -> None:
         """Take up the unfinished run in the folder if it has this identity: the same model, data and settings."""
@@ -59,36 +82,48 @@ class RunFolder:
         self.record.update(facts)
         write_json(self.path / _RUN_FILE, self.record)
 
-    def last_checkpoint(self) -> Path | None:
-        whole = [path for path in self._checkpoints() if (path / "trainer_state.json").exists()]
-        return whole[-1] if whole else None
+    @contextlib.contextmanager
+    def replacing_the_run(self) -> Iterator[Path]:
+        """Yields a draft for the model and all that goes with it. Until that is whole, the earlier run stays."""
 
-    def remove_earlier_model(self) -> None:
-        """Only once the new model is ready to be saved, so that a failed run costs the old one nothing."""
-        for path in self._earlier_files():
-            path.unlink()
+        def outdated(draft: Path) -> list[Path]:
+            earlier = self._present(self._written_earlier()) if self._holds_ours() else []
+            return [*outdated_weights(self.path, draft), *earlier, self.path / _RUN_FILE]
 
-    def finish(self, results: dict[str, Any]) -> None:
-        write_json(self.path / RESULTS_FILE, results)
-        (self.path / _RUN_FILE).unlink()
+        with writing_folder(self.path, outdated) as draft:
+            yield draft
+
+    def discard(self) -> None:
+        """Remove the run that the folder holds, finished or not."""
+        with self.replacing_the_run():
+            self.remove_checkpoints()
 
     def remove_checkpoints(self) -> None:
         for path in self._checkpoints():
             shutil.rmtree(path)
 
     def _checkpoints(self) -> list[Path]:
-        found = [path for path in self.path.glob("checkpoint-*") if path.name[11:].isdigit() and path.is_dir()]
-        return sorted(found, key=lambda path: int(path.name[11:]))
+        return checkpoints_in(self.path)
 
-    def _earlier_files(self) -> list[Path]:
-        return [path for path in self.path.glob("*") if _MODEL_FILES.fullmatch(path.name) or path.name == RESULTS_FILE]
+    def _written_earlier(self) -> list[str]:
+        """The files that results.json lists. Before it had that list, no run saved a SentencePiece model."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            listed = json.loads((self.path / RESULTS_FILE).read_bytes())["files"]
+            return [RESULTS_FILE, *(path.name for path in self.path.iterdir() if path.name in listed)]
+        return [name for name in RUN_FILES if name != "tokenizer.model"]
+
+    def _holds_ours(self) -> bool:
+        return holds_our_model(self.path) or (self.path / BASE_RECORD).exists()
+
+    def _present(self, names: Sequence[str]) -> list[Path]:
+        return [self.path / name for name in names if (self.path / name).exists()]
 
     def _refuse_to_replace(self) -> None:
         remedy = "Give another --output_dir, or add --overwrite to replace it."
         if (self.path / RESULTS_FILE).exists():
             raise QuZOError(f"{self.path} already holds a finished run. {remedy}")
-        others = [self.path / name for name in ("README.md", PLOT_FILE) if (self.path / name).exists()]
-        if found := self._earlier_files() + self._checkpoints() + others:
+        names = [name for name in (*WEIGHTS_FILES, *RUN_FILES) if name != TASK_FILE]
+        if found := self._present(names) + self._checkpoints():
             raise QuZOError(f"{self.path} already holds {found[0].name}. {remedy}")
 
     def _read_record(self) -> dict[str, Any]:

@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.repositories import BASE_RECORD
+from hf_quzo.storage import refuse_inputs
 from hf_quzo.tasks import Generation, Table, Task, TaskOptions, UnusableRow, load_task, write_table
 from hf_quzo.tasks.cells import column_key
 from hf_quzo.tasks.files import Source, format_of
+from hf_quzo.tasks.files.sources import split_files
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import adjusted, count_reasons, rows_to_score
-from hf_quzo.workflow.models import choose_batch_size, open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.models import choose_batch_size, model_name, open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.output import RUN_FILES, WEIGHTS_FILES
 from hf_quzo.workflow.preview import losses
 
 
@@ -25,23 +29,24 @@ def predict(
     batch_size: int | None = None,
     max_length: int | None = None,
     max_new_tokens: int | None = None,
+    encoding: str | None = None,
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Return the rows with `prediction` and, unless it is generated text, `confidence`; write them to `output`."""
-    model, console = str(model), Console(quiet)
-    check_output(output, data)
+    model, console = model_name(model), Console(quiet)
+    check_output(output, data, model, task_file)
     task = load_task(task_file) if task_file else saved_task(model)
     if task is None:
         raise QuZOError(f"{model} was not saved with a task. Give a folder from `quzo train`, or add --task_file.")
     task = adjusted(task, TaskOptions(max_length=max_length, max_new_tokens=max_new_tokens))
-    table = rows_to_answer(data, task, console)
+    table = rows_to_answer(data, task, console, encoding)
     answers = _answer(model, task, table, choose_batch_size(model, batch_size), console)
     names = ["prediction"] if isinstance(task, Generation) else ["prediction", "confidence"]
     return with_answers(table, answers, names, output, console)
 
 
-def rows_to_answer(data: Source, task: Task, console: Console) -> Table:
-    table = rows_to_score(data, task)
+def rows_to_answer(data: Source, task: Task, console: Console, encoding: str | None = None) -> Table:
+    table = rows_to_score(data, task, encoding)
     for column in task.input_columns:
         table.column(column)
     for note in table.notes:
@@ -61,17 +66,24 @@ def with_answers(
     return rows
 
 
-def check_output(output: str | Path | None, data: Source) -> None:
+def check_output(output: str | Path | None, *inputs: object) -> None:
     if output is not None:
         format_of(Path(output))
-        check_not_input(Path(output), data)
+        check_not_input(Path(output), *inputs)
 
 
-def check_not_input(output: Path, data: Source) -> None:
-    if output.is_dir():
+def check_not_input(output: Path, *inputs: object) -> None:
+    """A folder stands for the files that are read from it: a model's own, or the splits of a data set."""
+    if output.expanduser().is_dir():
         raise QuZOError(f"{output} is a folder. Give a file as --output.")
-    if isinstance(data, str | Path) and output.exists() and Path(data).exists() and output.samefile(data):
-        raise QuZOError(f"{output} is the input file. Give another --output, so that it stays as it is.")
+    paths = [Path(source).expanduser() for source in inputs if isinstance(source, str | Path)]
+    refuse_inputs(output, *paths, *(file for path in paths if path.is_dir() for file in _files_read(path)))
+
+
+def _files_read(folder: Path) -> list[Path]:
+    own = [folder / name for name in (*RUN_FILES, *WEIGHTS_FILES, BASE_RECORD, "vector.json")]
+    holds_a_model = any((folder / name).exists() for name in (*WEIGHTS_FILES, "vector.json"))
+    return own if holds_a_model else [path for split in split_files(folder) for path in split]
 
 
 def _answer(model: str, task: Task, table: Table, batch_size: int, console: Console) -> dict[int, tuple[Any, Any]]:

@@ -16,7 +16,9 @@ def describe(data: Data, *, in_full: bool = False) -> str:
     lines = [
         f"Task      {task.kind.replace('_', ' ')}, with the answers in {task.label_column!r}",
         f"Template  {task.template!r}",
-        f"Rows      {data.rows:,} read; " + (f"{len(data.train):,} to train on; " if data.train else "") + scored,
+        f"Rows      {data.rows:,} read as {data.encoding}; "
+        + (f"{len(data.train):,} to train on; " if data.train else "")
+        + scored,
     ]
     if isinstance(task, MultipleChoice):
         lines.append(f"Options   {', '.join(task.choice_columns)}, named by {task.answer_format}")

@@ -1,14 +1,18 @@
 """`train`: from a data file to a tuned model and its scores."""
 
+import contextlib
 import hashlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.storage import locked
+from hf_quzo.tasks import Task
 from hf_quzo.tasks.files import Source
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import Data, prepare_training, take_task_options
+from hf_quzo.workflow.models import model_name, saved_task
 from hf_quzo.workflow.output import RunFolder
 from hf_quzo.workflow.preview import describe
 from hf_quzo.workflow.report import report_run
@@ -36,40 +40,50 @@ def train(
     `options` are fields of `TaskOptions` and of `QuZOConfig`, and `batch_size`. Calling again with the same arguments
     resumes an interrupted run. A dry run only shows the data, and returns its part of the results.
     """
-    model, console = str(model), Console(quiet)
+    model, console = model_name(model), Console(quiet)
     if output_dir is None and not dry_run:
         raise QuZOError("Give --output_dir, the folder for the tuned model.")
     if max_minutes is not None and not max_minutes > 0:
         raise QuZOError(f"max_minutes must be above 0, not {max_minutes}.")
-    folder = None if output_dir is None or dry_run else RunFolder(output_dir, model, overwrite=overwrite)
-    rows, settings = read_job(data, eval_data, task_file, shots, options)
+    with contextlib.ExitStack() as stack:
+        folder = None
+        if output_dir is not None and not dry_run:
+            stack.enter_context(locked(output_dir))
+            folder = RunFolder(output_dir, model, overwrite=overwrite, inputs=(data, eval_data))
+        earlier = None if task_file else saved_task(model)
+        rows, settings = read_job(data, eval_data, task_file, shots, options, earlier)
 
-    # Only now, so that a mistake in the data does not wait for torch to load.
-    from hf_quzo.workflow.job import Job
-    from hf_quzo.workflow.tuning import tune
+        # Only now, so that a mistake in the data does not wait for torch to load.
+        from hf_quzo.workflow.job import Job
+        from hf_quzo.workflow.tuning import tune
 
-    job = Job.prepare(model, rows, settings, peft)
-    console.say(describe(rows, in_full=dry_run))
-    if folder is None:
-        console.say(f"\nA real run would take {job.planned_steps()} steps.")
-        return {"data": rows.summary()}
-    public = {name: value for name, value in settings.items() if name not in _SECRETS}
-    identity = {"model": model, "data": _digest(rows), "peft": peft, "max_minutes": max_minutes}
-    folder.match({**identity, **asdict(rows.task), **public})
-    results = tune(job, folder, max_minutes, console)
+        job = Job.prepare(model, rows, settings, peft)
+        console.say(describe(rows, in_full=dry_run))
+        if folder is None:
+            console.say(f"\nA real run would take {job.planned_steps()} steps.")
+            return {"data": rows.summary()}
+        public = {name: value for name, value in settings.items() if name not in _SECRETS}
+        identity = {"model": model, "data": _digest(rows), "peft": peft, "max_minutes": max_minutes}
+        folder.match({**identity, **asdict(rows.task), **public})
+        results = tune(job, folder, max_minutes, console)
     console.say(f"\n{report_run(results)}\nThe model, results.json and report.png are in {folder.path}")
     return results
 
 
 def read_job(
-    data: Source, eval_data: Source | None, task_file: str | Path | None, shots: int | None, options: dict[str, Any]
+    data: Source,
+    eval_data: Source | None,
+    task_file: str | Path | None,
+    shots: int | None,
+    options: dict[str, Any],
+    earlier: Task | None = None,
 ) -> tuple[Data, dict[str, Any]]:
-    """The rows to tune on, and those of the options that are for QuZOConfig."""
+    """The rows to tune on, and those of the options that are for QuZOConfig. `earlier` is the model's own task."""
     settings = {name: value for name, value in options.items() if value is not None}
     if "batch_size" in settings:
         settings["per_device_train_batch_size"] = settings.pop("batch_size")
-    task_options = take_task_options(settings)
-    return prepare_training(data, eval_data, task_options, task_file, shots, settings.get("seed", 42)), settings
+    task_options, seed = take_task_options(settings), settings.get("seed", 42)
+    return prepare_training(data, eval_data, task_options, task_file, shots, seed, earlier), settings
 
 
 def _digest(data: Data) -> str:

@@ -3,15 +3,19 @@
 import gc
 import math
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from hf_quzo.storage import write_json
 from hf_quzo.tasks import save_task
 from hf_quzo.tasks.metrics import Scores, compare
+from hf_quzo.training.checkpoints import DamagedCheckpoint, latest_whole
+from hf_quzo.training.model_card import write_model_card
 from hf_quzo.workflow.console import Console, duration, without_library_bars
 from hf_quzo.workflow.job import Job, TaskTrainer
 from hf_quzo.workflow.memory import peak_memory_bytes
 from hf_quzo.workflow.models import open_model
-from hf_quzo.workflow.output import PLOT_FILE, RunFolder
+from hf_quzo.workflow.output import PLOT_FILE, RESULTS_FILE, RunFolder
 from hf_quzo.workflow.plot import plot_run
 from hf_quzo.workflow.progress import ProgressBar, TimeLimit
 from hf_quzo.workflow.scoring import score_model
@@ -28,20 +32,18 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
     before = _score_before(job, model, folder, console)
     trainer = _train(job, model, folder, seconds, console)
 
-    folder.remove_earlier_model()
-    trainer.save_model(_internal_call=True)  # the flag holds a push back until the scores are in
-    save_task(job.data.task, folder.path)
-    trainer.model.to("meta")  # or the reloaded model would be a second one in memory
-    gc.collect()
-    reloaded = open_model(str(folder.path), use_cpu=trainer.args.use_cpu)
-    after = _score(job, reloaded, console, "Scoring the tuned model")
-    del reloaded
-
-    results = _results(job, trainer, before, after)
-    plot_run(results, trainer.state.log_history, folder.path / PLOT_FILE)
-    trainer.model_card_scores = {name: value for name, value in after.metrics.items() if isinstance(value, float)}
-    trainer.create_model_card()
-    folder.finish(results)
+    with folder.replacing_the_run() as draft:
+        trainer.save_model(draft, _internal_call=True)  # the flag holds a push back until the scores are in
+        save_task(job.data.task, draft)
+        trainer.model.to("meta")  # or the reloaded model would be a second one in memory
+        gc.collect()
+        after = _score(job, open_model(str(draft), use_cpu=trainer.args.use_cpu), console, "Scoring the tuned model")
+        results = _results(job, trainer, before, after)
+        plot_run(results, trainer.state.log_history, draft / PLOT_FILE)
+        trainer.model_card_scores = {name: value for name, value in after.metrics.items() if isinstance(value, float)}
+        write_model_card(trainer, draft)
+        results["files"] = sorted(path.name for path in draft.iterdir() if path.is_file())
+        write_json(draft / RESULTS_FILE, results)
     if not job.settings.keys() & {"save_strategy", "save_steps", "save_total_limit"}:
         folder.remove_checkpoints()
     if trainer.args.push_to_hub:
@@ -75,7 +77,7 @@ def _train(job: Job, model: Any, folder: RunFolder, seconds: float, console: Con
     bar = ProgressBar(console)
     config = job.config(folder.path, max_steps=folder.record["steps"])
     trainer = job.trainer(model, config, [bar, TimeLimit(seconds, folder)])
-    checkpoint = config.resume_from_checkpoint or folder.last_checkpoint()
+    checkpoint = config.resume_from_checkpoint or _last_checkpoint(folder, console)
     if checkpoint:
         console.say(f"Resuming  from {checkpoint}")
     try:
@@ -83,6 +85,14 @@ def _train(job: Job, model: Any, folder: RunFolder, seconds: float, console: Con
     finally:
         bar.close()
     return trainer
+
+
+def _last_checkpoint(folder: RunFolder, console: Console) -> Path | None:
+    try:
+        return latest_whole(folder.path)
+    except DamagedCheckpoint as fault:
+        console.say(f"Note      {fault} There is none, so the run starts again.")
+        return None
 
 
 def _results(job: Job, trainer: TaskTrainer, before: Scores, after: Scores) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`quzo cbp pretrain`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ def add_arguments(parser: Parser) -> None:
         "--recipes", metavar="DIR", help="holds NAME.yaml, with its task's options, for data called NAME"
     )
     parser.add_argument("--output_dir", required=True, metavar="DIR", help="for the generator")
+    options.add_encoding(parser)
     parser.add_argument("--weights", metavar="TYPE", help=f"{options.WEIGHTS} (int8)")
     parser.add_argument("--method", metavar="HOW", help="backprop, or forward for forward passes only (backprop)")
     parser.add_argument("--max_steps", type=int, metavar="N", help="steps of about 512 tokens (200)")
@@ -28,7 +30,8 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: dict[str, Any]) -> None:
     recipes = arguments.pop("recipes", None)
-    tasks = [(source, _recipe(recipes, source)) for source in arguments.pop("data")]
+    given = {"encoding": arguments.pop("encoding")} if "encoding" in arguments else {}
+    tasks = [(source, replace(_recipe(recipes, source), **given)) for source in arguments.pop("data")]
     blackbox.pretrain(data=tasks, **arguments)
 
 
@@ -38,5 +41,6 @@ def _recipe(folder: str | None, source: str) -> TaskOptions:
         return TaskOptions()
     parser = Parser(prog="quzo cbp pretrain")
     parser.add_argument("--config")
+    options.add_encoding(parser)
     options.add_task(parser, limits=False)
     return TaskOptions(**parse_options(parser, ["--config", str(recipe)]))

@@ -1,53 +1,60 @@
 """CSV and TSV."""
 
 import csv
-import io
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+
+import clevercsv
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks.cells import column_key
-from hf_quzo.tasks.files.decoding import decode
 from hf_quzo.tasks.files.grid import Line, table_from_grid
+from hf_quzo.tasks.files.packing import read_text, suffix_of
 from hf_quzo.tasks.files.records import cell_text
-from hf_quzo.tasks.files.table import MAX_CELL_CHARACTERS, Style, Table, check_size
+from hf_quzo.tasks.files.table import MAX_CELL_CHARACTERS, MAX_ROW_CHARACTERS, Style, Table, check_size
 
-_DELIMITERS = "\t;|,"  # on a tie the rarer character wins: commas turn up in any text
+_DELIMITERS = ["\t", ";", "|", ","]
+_SAMPLE_CHARACTERS = 30_000
+_LINE = re.compile(r"(?!\Z)[^\r\n]*(?:\r\n|\r|\n|\Z)")
 _NO_DELIMITER = "\0"  # which decoded text never holds
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[ \t]*(?=[\r\n])', re.IGNORECASE)
 _FORMULA_START = re.compile(r"\s*[=+@-]")
 _HARMLESS = re.compile(r"\s*[+-]?[\d.,]*([eE][+-]?\d+)?%?\s*")  # a number, or a sign alone
 
 
-def read(path: Path, expected: Sequence[str]) -> Table:
-    text, encoding = decode(path.read_bytes(), path.name)
+def read(path: Path, expected: Sequence[str], encoding: str | None = None) -> Table:
+    text, encoding = read_text(path, encoding)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     if hint := _EXCEL_HINT.match(text):
         text = text[hint.end() :]
     delimiter = hint[1] if hint else _find_delimiter(text, expected)
     grid = _parse(text, delimiter, path.name)
     if delimiter == _NO_DELIMITER:
-        delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+        delimiter = "\t" if suffix_of(path) == ".tsv" else ","
     line_end = re.search(r"\r\n|\n|\r", text)
     style = Style("tsv" if delimiter == "\t" else "csv", encoding, delimiter, line_end[0] if line_end else "\n")
-    return table_from_grid(path.name, grid, style, expected)
+    table = table_from_grid(path.name, grid, style, expected)
+    return replace(table, typed_columns=tuple(table.columns))
 
 
 def write(table: Table, path: Path) -> None:
-    style, buffer = table.style, io.StringIO()
-    writer = csv.writer(buffer, delimiter=style.delimiter, lineterminator=style.newline)
+    style, lines = table.style, list[str]()
+    # The writer quotes only the line breaks that its own line end has.
+    writer = csv.writer(SimpleNamespace(write=lines.append), delimiter=style.delimiter, lineterminator="\r\n")
+    forms = {column: cell_text if column in table.typed_columns else _never_a_formula for column in table.columns}
     if style.has_header:
-        writer.writerow(map(_never_a_formula, table.columns))
-    writer.writerows([_never_a_formula(row.get(column)) for column in table.columns] for row in table.rows)
+        writer.writerow(form(column) for column, form in forms.items())
+    writer.writerows([form(row.get(column)) for column, form in forms.items()] for row in table.rows)
+    text = "".join(line.removesuffix("\r\n") + style.newline for line in lines)
     try:
-        path.write_bytes(buffer.getvalue().encode(style.encoding))
+        path.write_bytes(text.encode(style.encoding))
     except UnicodeEncodeError:  # generated text that the legacy encoding lacks; the mark tells Excel so
-        path.write_bytes(buffer.getvalue().encode("utf-8-sig", errors="replace"))
+        path.write_bytes(text.encode("utf-8-sig", errors="replace"))
 
 
 def _never_a_formula(value: Any) -> str:
@@ -56,23 +63,12 @@ def _never_a_formula(value: Any) -> str:
 
 
 def _find_delimiter(text: str, expected: Sequence[str]) -> str:
-    """The character that gives the most lines the same number of cells."""
-    sample = text[: 2 * MAX_CELL_CHARACTERS]
-    top = {column_key(line.strip('" ')) for line in sample[:2000].splitlines()[:5]}
+    sample = text[:_SAMPLE_CHARACTERS]
+    top = {column_key(line.strip('" ')) for line in sample.splitlines()[:5]}
     if len(expected) == 1 and column_key(expected[0]) in top:
         return _NO_DELIMITER
-    agreement = {delimiter: _agreement(sample, delimiter) for delimiter in _DELIMITERS}
-    best = max(agreement, key=agreement.__getitem__)
-    return best if agreement[best] else _NO_DELIMITER
-
-
-def _agreement(sample: str, delimiter: str) -> float:
-    widths: list[int] = []
-    with suppress(csv.Error):  # a fault is reported by the real parse
-        reader = csv.reader(io.StringIO(sample, newline=""), delimiter=delimiter, skipinitialspace=True)
-        widths.extend(len(cells) for cells in islice(reader, 200) if cells)
-    counts = Counter(width for width in widths if width > 1)
-    return max(counts.values()) / len(widths) if counts else 0.0
+    dialect = clevercsv.Detector().detect(sample, delimiters=_DELIMITERS, method="consistency")
+    return (dialect and dialect.delimiter) or _NO_DELIMITER
 
 
 def _parse(text: str, delimiter: str, name: str) -> list[Line]:
@@ -97,15 +93,23 @@ def _parse(text: str, delimiter: str, name: str) -> list[Line]:
 
 def _lines(text: str, delimiter: str, name: str, quoting: Any) -> list[Line]:
     is_spaced = f'{delimiter} "' in text and f'{delimiter}"' not in text  # a, "b, c"
-    source = io.StringIO(text, newline="")
-    reader = csv.reader(source, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=is_spaced)
     lines: list[Line] = []
-    number = 1
+    number, row_start, cell_count = 1, 0, 0
+
+    def source() -> Iterator[str]:
+        nonlocal row_start
+        for index, line in enumerate(_LINE.finditer(text), 1):
+            row_start = line.start() if index == number else row_start
+            if line.end() - row_start > MAX_ROW_CHARACTERS:
+                raise QuZOError(f"{name}, line {number}: a row is past the limit of {MAX_ROW_CHARACTERS:,} characters.")
+            yield line[0]
+
+    reader = csv.reader(source(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=is_spaced)
     try:
         for cells in reader:
             lines.append((number, cells))
-            number = reader.line_num + 1
-            check_size(name, rows=len(lines) - 1)
+            number, cell_count = reader.line_num + 1, cell_count + len(cells)
+            check_size(name, rows=len(lines) - 1, columns=len(cells), cells=cell_count)
     except csv.Error as error:
         cause = (
             f"a cell is past the limit of {MAX_CELL_CHARACTERS:,} characters. Shorten it, or close its quote."

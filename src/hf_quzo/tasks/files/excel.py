@@ -16,8 +16,10 @@ from hf_quzo.tasks.files.grid import Line, table_from_grid
 from hf_quzo.tasks.files.records import cell_text
 from hf_quzo.tasks.files.table import Style, Table, check_size
 
+_LAST_ROW = 2**20  # of a sheet in Excel
 
-def read(path: Path, expected: Sequence[str]) -> Table:
+
+def read(path: Path, expected: Sequence[str], encoding: str | None = None) -> Table:
     """Read the visible sheet with the most rows, so that a cover sheet does no harm."""
     try:
         sheets = _visible_sheets(path)
@@ -28,7 +30,7 @@ def read(path: Path, expected: Sequence[str]) -> Table:
     title = max(sheets, key=lambda title: sum(bool(cells) for _, cells in sheets[title]), default="")
     grid = sheets.get(title, [])
     width = max((len(cells) for _, cells in grid), default=0)
-    check_size(path.name, columns=width)
+    check_size(path.name, cells=width * sum(bool(cells) for _, cells in grid))
     padded = [(number, cells + [None] * (width - len(cells)) if cells else []) for number, cells in grid]
     table = table_from_grid(path.name, padded, Style("xlsx", container=title), expected)
     if len(sheets) > 1:
@@ -49,6 +51,10 @@ def write(table: Table, path: Path) -> None:
 def _visible_sheets(path: Path) -> dict[str, list[Line]]:
     with zipfile.ZipFile(path) as archive:
         check_size(path.name, size=sum(member.file_size for member in archive.infolist()))
+        for member in (name for name in archive.namelist() if name.startswith("xl/worksheets/")):
+            with archive.open(member) as sheet:  # counting tags is far quicker than parsing them
+                counts = [(part.count(b"</row>"), part.count(b"</c>")) for part in iter(lambda: sheet.read(2**20), b"")]
+            check_size(path.name, rows=sum(rows for rows, _ in counts) - 1, cells=sum(cells for _, cells in counts))
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions, which we do not read
         workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -58,11 +64,14 @@ def _visible_sheets(path: Path) -> dict[str, list[Line]]:
 def _lines(sheet: Any, name: str) -> list[Line]:
     sheet.reset_dimensions()  # some programs record a wrong size, which would cut rows off
     lines: list[Line] = []
+    count = size = 0
     for number, row in enumerate(sheet.iter_rows(), 1):
         cells = [_value(cell) for cell in row]
+        count, size = count + len(cells), size + sum(len(cell) for cell in cells if isinstance(cell, str))
         while cells and cells[-1] is None:
             cells.pop()
-        check_size(name, rows=number - 1 if cells else 0)
+        rows = number - 1 if cells or number > _LAST_ROW else 0
+        check_size(name, size=size, rows=rows, columns=len(cells), cells=count)
         lines.append((number, cells))
     while lines and not lines[-1][1]:  # formatted but empty
         lines.pop()

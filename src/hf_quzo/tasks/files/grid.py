@@ -14,6 +14,7 @@ Line = tuple[int, list[Any]]  # a line's number in the file, and its cells
 
 _MAX_TITLE_LINES = 20
 _SAMPLE_LINES = 200
+_USUAL_NAME = re.compile(r"(id|text|message|sentence|content|body|comment|review|tweet|question|prompt|input)s?")
 _VALUE = re.compile(r"[-+]?\d[\d\s.,:/T-]*")  # a number, date or time, which no header would be
 
 
@@ -26,7 +27,7 @@ def table_from_grid(name: str, grid: list[Line], style: Style, expected: Sequenc
     header, body = lines[start][1], lines[start + 1 :]
     check_size(name, rows=len(body), columns=len(header))
     data = [line for line in body if not _repeats(line[1], header)]
-    if has_header := not _is_data(header, data):
+    if has_header := _names_all(header, expected) or not _is_data(header, data):
         columns = _column_names(name, header, data)
     else:
         data = lines[start:]
@@ -50,9 +51,8 @@ def _filled(cells: list[Any]) -> int:
 
 def _header_index(lines: list[Line], expected: Sequence[str]) -> int:
     top = [cells for _, cells in lines[:_MAX_TITLE_LINES]]
-    wanted = {column_key(name) for name in expected}
     for index, cells in enumerate(top):
-        if wanted and wanted <= {column_key(as_text(cell)) for cell in cells}:
+        if _names_all(cells, expected):
             return index
     usual = Counter(_filled(cells) for _, cells in reversed(lines[:_SAMPLE_LINES])).most_common(1)[0][0]
     # A header may leave one column unnamed, as pandas does its index.
@@ -67,6 +67,10 @@ def _header_index(lines: list[Line], expected: Sequence[str]) -> int:
     return wide[0]
 
 
+def _names_all(cells: list[Any], expected: Sequence[str]) -> bool:
+    return bool(expected) and set(map(column_key, expected)) <= {column_key(as_text(cell)) for cell in cells}
+
+
 def _looks_like_header(cells: list[Any], below: list[Line]) -> bool:
     names = [text for text in map(as_text, cells) if text]
     is_plain = all(len(name.split()) <= 4 and name[-1] not in ":." and not _VALUE.fullmatch(name) for name in names)
@@ -78,11 +82,19 @@ def _repeats(cells: list[Any], header: list[Any]) -> bool:
 
 
 def _is_data(first: list[Any], below: list[Line]) -> bool:
-    """A first line is data when one of its cells comes again lower in the same column, as labels do."""
-    return len(first) > 1 and any(
-        key and sum(label_key(cells[i]) == key for _, cells in below[:_SAMPLE_LINES] if i < len(cells)) >= 2
-        for i, key in enumerate(map(label_key, first))
-    )
+    """A first line is data when one of its cells comes again lower down, as labels do, and none is plainly a name."""
+    columns = [[label_key(cells[i]) for _, cells in below[:_SAMPLE_LINES] if i < len(cells)] for i in range(len(first))]
+    pairs = [(key, column) for key, column in zip(map(label_key, first), columns, strict=True) if key]
+    recurs = any(column.count(key) >= 2 for key, column in pairs)
+    return len(first) > 1 and recurs and not any(_heads(key, list(filter(None, column))) for key, column in pairs)
+
+
+def _heads(cell: str, column: list[str]) -> bool:
+    """Whether the cell is a usual name, a word or two above sentences, or a word above numbers."""
+    if cell in column or not column or _VALUE.fullmatch(cell):
+        return False
+    above_sentences = len(cell.split()) <= 2 and cell[-1].isalnum() and all(len(text.split()) > 3 for text in column)
+    return bool(_USUAL_NAME.fullmatch(cell)) or above_sentences or all(map(_VALUE.fullmatch, column))
 
 
 def _column_names(name: str, header: list[Any], data: list[Line]) -> dict[int, str]:

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.tasks.cells import column_key, listed, lookup
+from hf_quzo.tasks.cells import MAX_DEPTH, column_key, is_too_deep, listed, lookup
 
 MAX_BYTES = 512 * 2**20
 MAX_ROWS = 1_000_000
 MAX_COLUMNS = 1_000
+MAX_CELLS = 50_000_000
 MAX_CELL_CHARACTERS = 1_000_000
+MAX_ROW_CHARACTERS = 8 * MAX_CELL_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Style:
     has_header: bool = True
     container: str | None = None  # the sheet, or the JSON key, that holds the rows
     schema: Any = None  # a Parquet file's column types
+    split: bool = False  # JSON as pandas' orient="split" lays it out
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Table:
     style: Style = Style()
     notes: list[str] = field(default_factory=list)  # what was skipped or guessed, for the user to check
     class_names: dict[str, list[str]] = field(default_factory=dict)  # for the integer columns of a Hub data set
+    typed_columns: tuple[str, ...] = ()  # read from a CSV, so they go back into one exactly as they were
 
     def column(self, name: str) -> str:
         """The table's own spelling of a column, which may be nested (`answers.text`)."""
@@ -48,7 +52,7 @@ class Table:
         raise QuZOError(f"{self.name} has no column {name!r}. Its columns are {listed(self.columns)}.")
 
 
-def check_size(name: str, *, size: int = 0, rows: int = 0, columns: int = 0) -> None:
+def check_size(name: str, *, size: int = 0, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
     """Refuse input past the limits. Readers call this as soon as they know a figure."""
     if size > MAX_BYTES:
         raise QuZOError(f"{name} holds more than the limit of {MAX_BYTES // 2**20} MiB. Use a part of its rows.")
@@ -56,12 +60,16 @@ def check_size(name: str, *, size: int = 0, rows: int = 0, columns: int = 0) -> 
         raise QuZOError(f"{name} has more than the limit of {MAX_ROWS:,} rows. Use a part of them.")
     if columns > MAX_COLUMNS:
         raise QuZOError(f"{name} has more than the limit of {MAX_COLUMNS:,} columns. Keep those that you need.")
+    if cells > MAX_CELLS:
+        raise QuZOError(f"{name} has more than the limit of {MAX_CELLS:,} cells. Keep the columns that you need.")
 
 
 def table_from_records(name: str, records: list[dict[str, Any]], style: Style = Style()) -> Table:
     """A table from mappings, whose keys may differ from row to row."""
     columns = list(dict.fromkeys(key for record in records for key in record))
     check_size(name, rows=len(records), columns=len(columns))
+    for number in (number for number, record in enumerate(records, 1) if is_too_deep(record)):
+        raise QuZOError(f"{name}, row {number}: a value is nested past the limit of {MAX_DEPTH} levels. Remove it.")
     rows = [record for record in records if record]
     notes = [f"skipped {len(records) - len(rows)} empty rows"] if len(rows) < len(records) else []
     return Table(name, columns, rows, style, notes)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.scoring import token_log_probs
+from hf_quzo.scoring import generate_greedily, token_log_probs
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.metrics import Prediction
 from hf_quzo.tasks.scorers.encoding import Encoder
@@ -58,12 +58,10 @@ class CompletionScorer(Scorer):
         def line_is_over(sequences: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
             return torch.tensor(["\n" in text.lstrip() for text in decode(sequences)], device=sequences.device)
 
-        output = model.generate(
+        output = generate_greedily(
+            model,
             **on_device({"input_ids": ids, "attention_mask": mask}, model),
             max_new_tokens=self._max_new_tokens,
-            do_sample=False,
-            num_beams=1,
-            use_cache=True,
             eos_token_id=sorted(ends) or None,
             pad_token_id=self.encoder.pad_id,
             stopping_criteria=[line_is_over] if self.task.single_line else None,

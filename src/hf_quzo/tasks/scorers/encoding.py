@@ -1,14 +1,15 @@
 """Text to tokens, and tokens to the sequences that each family of model reads."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.tasks.scorers.tokens import TextTokenizer
 from hf_quzo.tasks.task import UnusableRow
 from hf_quzo.tasks.template import MASK, Prompt
 
 _MAX_CHARACTERS_A_TOKEN = 16  # spares the tokenizer the bulk of an enormous cell
+_MOST_REMEMBERED = 4096
 _ANCHOR = "Answer:"
 
 
@@ -35,7 +36,7 @@ class Encoder:
     """Hides the differences among causal, masked and encoder-decoder models."""
 
     def __init__(self, tokenizer: Any, config: Any, max_length: int) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.text = tokenizer, TextTokenizer(tokenizer)
         self.family = model_family(config)
         self.pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
         self._decoder_start = getattr(config, "decoder_start_token_id", None)
@@ -43,7 +44,7 @@ class Encoder:
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or max_length + 2
         # RoBERTa's positions start at 2.
         self.max_length = min(max_length, positions - (2 if self.family == "masked" else 0), tokenizer.model_max_length)
-        self._continuation = lru_cache(maxsize=4096)(self._tokens_after)
+        self._remembered: dict[tuple[str, str], list[int]] = {}
         if self.family == "masked" and tokenizer.mask_token_id is None:
             raise QuZOError("This is a masked model, but its tokenizer has no mask token. Use the model's own.")
 
@@ -63,6 +64,7 @@ class Encoder:
 
     def answer(self, prompt: Prompt, text: str, *, remember: bool = True) -> list[int]:
         """An answer's tokens as they follow this prompt: a word after a space is another token than without."""
+        text = self.text.as_plain(text)
         if self.family == "seq2seq":
             return self._tokens(text)
         continuation = self._continuation if remember else self._tokens_after
@@ -102,6 +104,7 @@ class Encoder:
 
     def tokenize(self, prompt: Prompt) -> tuple[list[int], list[int]]:
         """The tokens before and after the answer, whatever their number."""
+        prompt = replace(prompt, values=self.text.as_plain(prompt.values))
         if self.uses_chat_template(prompt):
             return self._tokens(self._chat(prompt)), []
         before, after = prompt.around_answer()
@@ -122,7 +125,15 @@ class Encoder:
             raise UnusableRow(f"refused by the model's chat template ({error})") from None
 
     def _tokens(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self.text.encode(text)
+
+    def _continuation(self, anchor: str, text: str) -> list[int]:
+        """Label words and options come again and again."""
+        if (tokens := self._remembered.get((anchor, text))) is None:
+            tokens = self._tokens_after(anchor, text)
+            if len(self._remembered) < _MOST_REMEMBERED:
+                self._remembered[anchor, text] = tokens
+        return tokens
 
     def _tokens_after(self, anchor: str, text: str) -> list[int]:
         # Alone, the text would gain a space in front from a SentencePiece tokenizer.

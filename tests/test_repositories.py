@@ -1,0 +1,78 @@
+"""What the Hub answers, through a transport that never leaves the process."""
+
+import shutil
+
+import httpx2
+import huggingface_hub
+import peft
+import pytest
+import torch
+from huggingface_hub.utils._http import default_client_factory
+from runs import trainer_for
+from tiny import logits_of, save_tiny
+
+from hf_quzo import QuZOError, load_model, workflow
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """`you/NAME` is at its last commit in the folder NAME/0, NAME/1 and so on. Yields replies to send instead."""
+    faults = {}
+
+    def answer(request):
+        _, owner, name, *rest = request.url.path.split("/")
+        if fault := faults.get(rest[-1]) or faults.get(name):
+            return fault
+        if owner == "api":
+            return httpx2.Response(404)
+        latest = max(int(path.name) for path in (tmp_path / name).iterdir())
+        commit = latest if rest[1] == "main" else int(rest[1])
+        path = tmp_path.joinpath(name, str(commit), *rest[2:])
+        headers = {"X-Repo-Commit": f"{commit:040}", "ETag": f"{commit}{path.name}".encode().hex()[:40]}
+        if not path.is_file():
+            return httpx2.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+        return httpx2.Response(200, headers=headers, content=path.read_bytes())
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(answer)))
+    save_tiny("llama", tmp_path / "base/0")
+    yield faults
+    huggingface_hub.set_client_factory(default_client_factory)
+
+
+@pytest.fixture
+def adapter(hub, tmp_path):
+    lora = {"peft_config": peft.LoraConfig(target_modules="all-linear")}
+    trainer = trainer_for(tmp_path / "adapter/0", model="you/base", weights="int4", with_=lora, max_steps=1)
+    trainer.train()
+    trainer.save_model()
+    return trainer.model
+
+
+def test_an_adapter_gets_the_revision_of_the_base_that_it_was_trained_on(adapter, tmp_path):
+    save_tiny("llama", tmp_path / "base/1", seed=1)
+    shutil.rmtree(tmp_path / "cache")
+    assert torch.equal(logits_of(load_model("you/adapter")), logits_of(adapter))
+
+
+@pytest.mark.parametrize("file", ["quzo_base.json", "adapter_config.json"])
+def test_a_failing_hub_is_not_taken_for_a_missing_file(file, adapter, hub):
+    hub[file] = httpx2.Response(503)
+    with pytest.raises(QuZOError, match=f"Could not fetch {file}"):
+        load_model("you/adapter")
+
+
+def test_a_cached_model_opens_without_the_hub(adapter, hub, monkeypatch):
+    load_model("you/adapter")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    hub["adapter"] = hub["base"] = httpx2.Response(503)
+    assert torch.equal(logits_of(load_model("you/adapter")), logits_of(adapter))
+
+
+def test_a_gated_model_says_how_to_log_in(hub):
+    hub["gated"] = httpx2.Response(401, headers={"X-Error-Code": "GatedRepo"})
+    rows = [{"text": "a", "label": label} for label in "xy"]
+    for attempt in (load_model, lambda name: workflow.train(name, rows, dry_run=True)):
+        with pytest.raises(QuZOError, match=r"gated model.*hf auth login"):
+            attempt("you/gated")

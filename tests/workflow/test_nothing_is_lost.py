@@ -1,0 +1,190 @@
+import json
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from runs import same, trainer_for
+from tiny import save_tiny
+
+from hf_quzo import QuZOError, QuZOTrainer, export_model, load_model, storage, workflow
+from hf_quzo.cli import main
+from hf_quzo.errors import UntrainedHeadError
+from hf_quzo.tasks import Table, load_task, write_table
+
+ROWS = [{"text": f"row {n} is here", "team": ["red", "green", "blue"][n % 3]} for n in range(30)]
+
+
+def train(model="base", data="data/train.csv", folder="out", **options):
+    return workflow.train(model, data, folder, **{"max_steps": 1, "quiet": True} | options)
+
+
+def content(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    save_tiny("llama", folder / "base")
+    (folder / "base/tokenizer.model").write_bytes(b"pieces")
+    write_table(Table("rows", ["text", "team"], ROWS), folder / "data/train.csv")
+    train(folder / "base", folder / "data/train.csv", folder / "out")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def here(finished, tmp_path, monkeypatch):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+def test_the_users_files_stay_and_ours_go_when_a_run_is_replaced():
+    mine = ["model-old.safetensors", "model-00001-of-00002.safetensors", "added_tokens.json", "base/notes.txt"]
+    Path("out/base").mkdir()
+    for name in mine:
+        Path("out", name).write_text("{}")
+    train(overwrite=True, peft="lora")
+    assert not Path("out/model.safetensors").exists()
+    assert not Path("out/config.json").exists()
+    train(overwrite=True)
+    assert not Path("out/adapter_config.json").exists()
+    assert all(Path("out", name).read_text() == "{}" for name in mine)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "adapter_config.json", "checkpoint-500/optimizer.pt"])
+def test_another_programs_model_is_not_ours_to_overwrite(name):
+    Path("theirs", name).parent.mkdir(parents=True)
+    Path("theirs", name).write_text("{}")
+    with pytest.raises(QuZOError, match="was not written by hf_quzo"):
+        train(folder="theirs", overwrite=True)
+    assert Path("theirs", name).exists()
+
+
+@pytest.mark.parametrize("adapter", [None, peft.LoraConfig(target_modules="all-linear")])
+def test_no_way_of_saving_writes_over_the_base(adapter):
+    before, trainer = content("base"), trainer_for("./data/../base", model="base", with_={"peft_config": adapter})
+    for attempt in (trainer.save_model, lambda: export_model(trainer.model, "~/base"), lambda: train(folder="~/base")):
+        with pytest.raises(QuZOError, match="an input of this run"):
+            attempt()
+    assert content("base") == before
+
+
+@pytest.mark.parametrize("failing", ["transformers.PreTrainedTokenizerBase.save_pretrained", "json.dumps"])
+def test_a_disk_that_fills_at_the_end_spares_the_old_model(failing, monkeypatch, capsys):
+    before, dumps = content("out"), json.dumps
+
+    def full(first, *args, **kwargs):
+        if failing == "json.dumps" and not (isinstance(first, dict) and {"after", "kind"} & first.keys()):
+            return dumps(first, *args, **kwargs)
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(failing, full)
+    flags = "--model base --data data --output_dir out --overwrite --max_steps 2 --save_strategy no --quiet"
+    assert main(["train", *flags.split()]) == main(["export", "--model", "out", "--output_dir", "plain"]) == 1
+    assert capsys.readouterr().err.count("is the disk full? Earlier files are intact.\n") == 2
+    assert before.items() <= content("out").items()
+    assert not Path("plain").exists()
+
+
+def test_a_second_run_on_one_folder_is_refused():
+    with storage.locked("next"), ThreadPoolExecutor(1) as other:
+        for attempt in (lambda: train(folder="next"), trainer_for("next", save_strategy="steps").train):
+            with pytest.raises(QuZOError, match="Another run is writing"):
+                other.submit(attempt).result()
+
+
+@pytest.mark.parametrize("command", [workflow.predict, workflow.evaluate, workflow.estimate])
+@pytest.mark.parametrize(
+    ("data", "output"),
+    [
+        ("data/train.csv", "~/data/train.csv"),
+        ("~/data/train.csv", "data/train.csv"),
+        ("data", "data/train.csv"),
+        ("data", "out/config.json"),
+    ],
+)
+def test_an_output_that_is_an_input_is_refused(command, data, output):
+    with pytest.raises(QuZOError, match="an input of this run"):
+        command("out", data, output)
+
+
+def test_a_run_goes_on_from_the_checkpoint_before_a_damaged_one(monkeypatch, capsys):
+    step, settings = QuZOTrainer.training_step, {"max_steps": 6, "save_steps": 2, "quiet": False}
+
+    def interrupted(trainer, *args):
+        if trainer.state.global_step == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+        return step(trainer, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(QuZOTrainer, "training_step", interrupted)
+        train(folder="broken", **settings)
+    weights = Path("broken/checkpoint-4/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-100] + bytes(100))
+    train(folder="broken", **settings)
+    assert "Resuming  from broken/checkpoint-2" in capsys.readouterr().out
+    train(folder="unbroken", **settings)
+    assert same(load_model("broken"), load_model("unbroken"))
+
+
+def test_weights_are_as_readable_as_other_files_and_an_export_keeps_the_sentencepiece_model():
+    workflow.export("out", "plain", quiet=True)
+    assert len({path.stat().st_mode for path in [*content("out"), *content("plain"), Path("data/train.csv")]}) == 1
+    assert Path("plain/tokenizer.model").read_bytes() == b"pieces"
+
+
+@pytest.mark.parametrize(
+    ("teams", "labels"),
+    [(["red"], ["blue", "green", "red"]), (["red", "pink"], ["blue", "green", "pink", "red"])],
+)
+def test_a_tuned_classifier_keeps_its_classes(teams, labels, capsys):
+    rows = [{"Text": f"more {n}", "team": teams[n % len(teams)]} for n in range(20)]
+    assert train("out", rows, "again", quiet=False)["data"]["labels"] == labels
+    assert "has no rows of 'blue', 'green'" in capsys.readouterr().out
+    assert load_task("again").template == load_task("out").template
+
+
+def test_a_pipeline_does_not_get_a_random_head_but_one_can_be_asked_for():
+    with pytest.raises(UntrainedHeadError, match="quzo predict"):
+        hf.pipeline("text-classification", "out")
+    assert load_model("out", auto_class=hf.AutoModelForSequenceClassification).score.out_features == 2
+
+
+def test_greedy_is_greedy_whatever_the_generation_config_says():
+    rows = [{"prompt": f"Say {n}", "completion": "one two three four"} for n in range(20)]
+    train(data=rows, folder="text")
+    plain = workflow.predict("text", rows, quiet=True)
+    hf.GenerationConfig(repetition_penalty=9.0, no_repeat_ngram_size=1).save_pretrained("text")
+    assert load_model("text").generation_config.repetition_penalty == 9.0
+    assert workflow.predict("text", rows, quiet=True) == plain
+
+
+def test_workers_that_are_spawned_can_be_sent_the_collator():
+    import pickle
+
+    from hf_quzo.tasks.scorers import scorer_for
+
+    task = load_task("out")
+    scorer = scorer_for(task, hf.AutoTokenizer.from_pretrained("out"), hf.AutoConfig.from_pretrained("out"))
+    rows = scorer.encode_all(task.examples(ROWS)[0])[0]
+    collate, sent = pickle.loads(pickle.dumps((scorer.collate, rows)))
+    assert torch.equal(collate(sent)["input_ids"], scorer.collate(rows)["input_ids"])
+
+
+def test_the_encoding_is_named_and_can_be_overruled(capsys):
+    Path("short.csv").write_bytes(("text,label\n" + "It works,да\nIt is broken,нет\n" * 2).encode("cp1251"))
+    command = ["train", "--model", "base", "--data", "short.csv", "--dry_run"]
+    assert main(command) == 0
+    assert "name another with --encoding" in capsys.readouterr().out
+    assert main([*command, "--encoding", "windows-1251"]) == 0
+    shown = capsys.readouterr().out
+    assert "read as cp1251" in shown
+    assert "нет" in shown
+    assert main([*command, "--encoding", "utf-8"]) == main([*command, "--encoding", "klingon"]) == 2
