@@ -9,7 +9,7 @@ from optimum import quanto
 from torch import Tensor
 
 from hf_quzo import load_model
-from hf_quzo.quant.structure import block_layers
+from hf_quzo.modeling.structure import block_layers
 
 Loss = Callable[[Any], Tensor]
 Stepper = Callable[[Loss, float], None]  # (loss of a model, share of the peak rate)

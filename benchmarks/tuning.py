@@ -15,13 +15,13 @@ from rivals import FLOAT_TYPES, RIVALS, Stepper
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, set_seed
 
 from hf_quzo import QuZOConfig, QuZOTrainer, load_model
-from hf_quzo.scoring import logits_at
+from hf_quzo.modeling.log_probs import logits_at
 from hf_quzo.tasks import Generation, TaskOptions, read_table
 from hf_quzo.tasks.scorers.scorer import Encoded, on_device, scored_tokens
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import prepare_training
+from hf_quzo.workflow.held_out import score_model
 from hf_quzo.workflow.job import Job
-from hf_quzo.workflow.scoring import score_model
 
 BATCH = 16
 LONGEST_ROW = {"squad": 160, "alpaca": 192}  # in tokens; longer rows are left out

@@ -9,7 +9,7 @@ from sklearn.metrics import f1_score
 from transformers import AutoTokenizer
 
 from hf_quzo import QuZOConfig, QuZOTrainer
-from hf_quzo.scoring import logits_at
+from hf_quzo.modeling.log_probs import logits_at
 
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M"
 steps = int(sys.argv[2]) if len(sys.argv) > 2 else 40

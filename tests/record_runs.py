@@ -30,7 +30,9 @@ def run(folder, arch="llama", weights="int8", activations=None, data=None, adapt
 
 def trl_run(folder, name, **columns):
     data = datasets.Dataset.from_dict({key: [f"{text} {n}" for n in range(32)] for key, text in columns.items()})
-    trainer = getattr(hf_quzo, name)(tiny_model(), args=config(folder), train_dataset=data, processing_class=tiny_tokenizer())
+    trainer = getattr(hf_quzo, name)(
+        tiny_model(), args=config(folder), train_dataset=data, processing_class=tiny_tokenizer()
+    )
     trainer.train()
     return trainer.model
 
@@ -45,7 +47,10 @@ RUNS = {
     "text, int4 with int8 activations": (run, {"data": TEXT, "weights": "int4", "activations": "int8"}),
     "qrge2 with int8 activations": (run, {"estimator": "qrge2", "activations": "int8"}),
     "gpt2, float8": (run, {"arch": "gpt2", "weights": "float8"}),
-    "int2, accumulating": (run, {"weights": "int2", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}),
+    "int2, accumulating": (
+        run,
+        {"weights": "int2", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 3},
+    ),
     "a new head": (run, {"arch": "roberta", "head": hf.AutoModelForSequenceClassification}),
     "t5": (run, {"arch": "t5"}),
     "sft": (trl_run, {"name": "QuZOSFTTrainer", "prompt": "Say", "completion": " yes"}),

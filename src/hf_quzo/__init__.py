@@ -4,11 +4,13 @@ from typing import TYPE_CHECKING
 
 from hf_quzo._lazy import lazy_getattr
 from hf_quzo._registration import register_with_transformers
+from hf_quzo._released import keep_released_paths
 from hf_quzo.errors import DivergenceError, QuZOError
 
 if TYPE_CHECKING:
-    from hf_quzo.estimators import Estimator
-    from hf_quzo.quant import export_model, load_model, merge_adapter, quantize
+    from hf_quzo.estimators import Estimator, ProbeConfig
+    from hf_quzo.formats import export_model
+    from hf_quzo.modeling import load_model, merge_adapter, quantize
     from hf_quzo.training import QuZOConfig, QuZOTrainer
     from hf_quzo.training.trl import QuZODPOConfig, QuZODPOTrainer, QuZOSFTConfig, QuZOSFTTrainer
 
@@ -16,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DivergenceError",
     "Estimator",
+    "ProbeConfig",
     "QuZOConfig",
     "QuZODPOConfig",
     "QuZODPOTrainer",
@@ -29,8 +32,9 @@ __all__ = [
     "quantize",
 ]
 _HOMES = {
-    "estimators": ("Estimator",),
-    "quant": ("export_model", "load_model", "merge_adapter", "quantize"),
+    "estimators": ("Estimator", "ProbeConfig"),
+    "formats": ("export_model",),
+    "modeling": ("load_model", "merge_adapter", "quantize"),
     "training": ("QuZOConfig", "QuZOTrainer"),
     "training.trl": ("QuZODPOConfig", "QuZODPOTrainer", "QuZOSFTConfig", "QuZOSFTTrainer"),
 }
@@ -41,4 +45,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
+keep_released_paths(__name__)
 register_with_transformers()

@@ -5,7 +5,7 @@ from tiny import tiny_batch, tiny_model
 from hf_quzo import quantize
 from hf_quzo.estimators import Probe, Settings, Step, Unsupported
 from hf_quzo.estimators.probe import solving
-from hf_quzo.estimators.probe.blocks import locate_scored
+from hf_quzo.estimators.probe.passes import locate_scored
 from hf_quzo.quant.randomness import Stream
 
 STEP = Step(0, 0)

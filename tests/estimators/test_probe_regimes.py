@@ -9,7 +9,7 @@ from tiny import tiny_batch, tiny_model
 from hf_quzo import quantize
 from hf_quzo.estimators import Probe, Settings, Step
 from hf_quzo.estimators.probe import copies
-from hf_quzo.estimators.probe.regimes import REGIMES
+from hf_quzo.estimators.probe.config import REGIMES
 from hf_quzo.quant import quantized_layers
 
 BLOCKS = 6

@@ -6,7 +6,8 @@ from tiny import logits_of, tiny_model
 
 from hf_quzo import QuZOError, quantize
 from hf_quzo.quant import cpu_kernel, matmul, quantized_layers
-from hf_quzo.quant.codes import GRIDS, Codes
+from hf_quzo.quant.grids import GRIDS
+from hf_quzo.quant.layouts.quanto import Codes
 from hf_quzo.quant.randomness import Stream
 
 

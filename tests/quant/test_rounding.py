@@ -4,11 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_quzo.quant import cpu_kernel
-from hf_quzo.quant.codes import GRIDS, Codes
+from hf_quzo.quant.grids import GRIDS
+from hf_quzo.quant.layouts.base import add_to_codes
+from hf_quzo.quant.layouts.quanto import Codes
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.pending import round_pending, truncated_sum
 from hf_quzo.quant.randomness import Stream
-from hf_quzo.quant.update import add_to_codes
 
 
 def some_codes(grid, shape=(8, 64)):

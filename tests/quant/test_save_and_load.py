@@ -10,7 +10,7 @@ from tiny import ARCHITECTURES, logits_of, save_tiny, tiny_batch, tiny_model
 
 from hf_quzo import QuZOError, load_model, quantize
 from hf_quzo.quant import quantized_layers
-from hf_quzo.quant.codes import GRIDS
+from hf_quzo.quant.grids import GRIDS
 
 
 def assert_same_state(one, other):

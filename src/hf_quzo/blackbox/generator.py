@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError, check_format_version
-from hf_quzo.quant.files import open_weights
+from hf_quzo.modeling.weight_files import open_weights
 from hf_quzo.quant.randomness import Stream
 from hf_quzo.storage import recover, write_json, writing_folder
 

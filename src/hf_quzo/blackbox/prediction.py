@@ -13,8 +13,8 @@ from hf_quzo.storage import recover
 from hf_quzo.tasks import Example, UnusableRow, load_task
 from hf_quzo.tasks.files import Source
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.prediction import check_output, rows_to_answer, with_answers
 from hf_quzo.workflow.preview import losses
+from hf_quzo.workflow.run_predict import check_output, rows_to_answer, with_answers
 
 BATCH_SIZE = 32
 

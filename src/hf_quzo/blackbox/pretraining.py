@@ -17,15 +17,15 @@ from hf_quzo.blackbox.provider import Provider
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import QRGE2, Target
 from hf_quzo.estimators.targets import FloatTarget
-from hf_quzo.quant.adapters import revision_of
-from hf_quzo.quant.plugin import describe
+from hf_quzo.modeling.adapters import revision_of
+from hf_quzo.modeling.plugin import describe
 from hf_quzo.storage import locked
 from hf_quzo.tasks import TaskOptions, infer_task, read_splits
 from hf_quzo.tasks.files import Source
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import Data
-from hf_quzo.workflow.models import model_name, open_model, open_tokenizer
+from hf_quzo.workflow.opening import model_name, open_model, open_tokenizer
 from hf_quzo.workflow.progress import ProgressBar
 
 TOKENS_A_STEP = 512  # so that a step takes the same time on any task

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_quzo.scoring import generate_greedily, hidden_and_head
+from hf_quzo.modeling.log_probs import generate_greedily, hidden_and_head
 
 SCORED_AT_ONCE = 256
 

@@ -14,10 +14,10 @@ from hf_quzo.blackbox.generator import PromptGenerator
 from hf_quzo.blackbox.prompted import PromptedModel, Tokens
 from hf_quzo.blackbox.protocol import DECIMALS, LARGEST_VALUE, VERSION, Input, Limits, Refused, Scores, Vector
 from hf_quzo.errors import QuZOError
-from hf_quzo.quant.adapters import fingerprint
+from hf_quzo.modeling.adapters import fingerprint
 from hf_quzo.tasks.scorers.encoding import Encoder
 from hf_quzo.tasks.template import Prompt
-from hf_quzo.workflow.models import open_model, open_tokenizer
+from hf_quzo.workflow.opening import open_model, open_tokenizer
 
 TOKENS_A_PASS = 1024  # short passes let several users take turns
 Pass = Callable[[], list[tuple[int, list[float]]]]  # gives (number of the input, its scores)

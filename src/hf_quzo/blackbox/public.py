@@ -39,10 +39,10 @@ def labelled_locally(
     """Tunes `model` on the private rows, on this machine, and keeps it in `folder`."""
     from hf_quzo.tasks.scorers import scorer_for
     from hf_quzo.workflow.job import Job
-    from hf_quzo.workflow.models import open_model, open_tokenizer
+    from hf_quzo.workflow.opening import open_model, open_tokenizer
     from hf_quzo.workflow.output import RESULTS_FILE, RunFolder
     from hf_quzo.workflow.report import verdict
-    from hf_quzo.workflow.tuning import tune
+    from hf_quzo.workflow.stages import tune
 
     if not (folder / RESULTS_FILE).exists():
         run, data = RunFolder(folder, model, overwrite=True), replace(private)

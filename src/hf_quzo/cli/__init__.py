@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
+from hf_quzo._released import keep_released_paths
 from hf_quzo.cli.parsing import Parser, parse_options
 from hf_quzo.errors import QuZOError
 
@@ -15,7 +16,7 @@ COMMANDS = {
     "predict": ("hf_quzo.cli.predict", "add a tuned model's predictions to a file"),
     "eval": ("hf_quzo.cli.evaluate", "score any model on any task"),
     "export": ("hf_quzo.cli.export", "write an ordinary transformers model that needs no hf_quzo"),
-    "estimate": ("hf_quzo.cli.estimate", "foresee the memory and the time of a run"),
+    "estimate": ("hf_quzo.cli.estimate", "predict the memory and the time of a run"),
     "cbp": ("", "customise a provider's model through its API"),
 }
 CBP_COMMANDS = {
@@ -69,3 +70,6 @@ def _one_line(error: BaseException) -> str:
     is_about_a_file = isinstance(error, OSError) and error.filename and error.strerror
     text = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and is_about_a_file else str(error)
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+keep_released_paths(__name__)

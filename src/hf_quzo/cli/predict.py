@@ -3,17 +3,17 @@
 from typing import Any
 
 from hf_quzo import workflow
-from hf_quzo.cli import options
+from hf_quzo.cli import flags
 from hf_quzo.cli.parsing import Parser
 
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s --model DIR --data FILE --output FILE [options]"
-    options.add_model(parser, "a folder or Hub id from `quzo train`")
-    options.add_data(parser)
+    flags.add_model(parser, "a folder or Hub id from `quzo train`")
+    flags.add_data(parser)
     parser.add_argument("--output", required=True, metavar="FILE", help="the same rows, with a prediction column")
     parser.add_argument("--batch_size", type=int, metavar="N", help="rows at a time (as in training)")
-    options.add_limits(parser.add_argument)
+    flags.add_limits(parser.add_argument)
     parser.add_argument("--quiet", action="store_true", help="print no progress")
 
 

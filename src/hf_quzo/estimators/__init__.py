@@ -1,11 +1,25 @@
-"""Ways to estimate an update from forward passes. They know torch and `quant`, and nothing of Trainer."""
+"""Ways to estimate an update from forward passes. They know `quant` and `modeling`, and nothing of Trainer."""
 
-from hf_quzo.estimators.base import Estimator, Loss, Measurement, Settings, Step, Unsupported
-from hf_quzo.estimators.probe import Probe
+import importlib
+import pkgutil
+
+from hf_quzo.estimators.base import (
+    ESTIMATORS,
+    Estimator,
+    Loss,
+    Measured,
+    Measurement,
+    Settings,
+    Step,
+    Unsupported,
+    register,
+)
+from hf_quzo.estimators.probe import Probe, ProbeConfig
 from hf_quzo.estimators.qrge import QRGE1, QRGE2, DirectionEstimator, MeZO
 from hf_quzo.estimators.targets import Dense, LowRank, Target
 
-ESTIMATORS: dict[str, type[Estimator]] = {"probe": Probe, "qrge2": QRGE2, "qrge1": QRGE1, "mezo": MeZO}
+for _module in pkgutil.iter_modules(__path__):  # each registers its own estimators
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 __all__ = [
     "ESTIMATORS",
@@ -17,10 +31,13 @@ __all__ = [
     "Loss",
     "LowRank",
     "MeZO",
+    "Measured",
     "Measurement",
     "Probe",
+    "ProbeConfig",
     "Settings",
     "Step",
     "Target",
     "Unsupported",
+    "register",
 ]

@@ -3,9 +3,10 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +14,27 @@ from torch import Tensor, nn
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import selection
 from hf_quzo.estimators.subspace import aim_at_strong_inputs
-from hf_quzo.estimators.targets import Change, Dense, GatheredTarget, Target
+from hf_quzo.estimators.targets import Change, Dense, PendingTarget, Target
+from hf_quzo.modeling.structure import has_adapter
 from hf_quzo.quant.randomness import Stream
 
 # Runs the model on one micro-batch. Its values over a step's micro-batches and processes add up to the step's loss.
 Loss = Callable[[], Tensor]
-Measurement = dict[str, Tensor]
+Measurement = Any  # a `Measured`, or a dict of tensors that holds "loss"
 
 DENSE_RANK = 8
 RELATIVE_RATE = 0.01  # of the RMS of the weights
+
+
+@dataclass(frozen=True)
+class BatchLoss:
+    """A `Loss` that knows its (batch, tokens) mask of scored positions, which saves an estimator looking for them."""
+
+    compute: Loss
+    scored: Tensor | None = None
+
+    def __call__(self) -> Tensor:
+        return self.compute()
 
 
 class Unsupported(QuZOError):
@@ -41,18 +54,67 @@ class Settings:
     train_rows: int | None = None  # the length of the training set, if it has one
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Step:
-    """Which update this is, and which of its `shares` (micro-batches, over all processes) is being measured."""
+    """Which update this is, and which of its shards (micro-batches, over all processes) is being measured.
+
+    Args:
+        seed: The run's seed.
+        index: The number of updates before this one.
+        shard: The shard that is being measured. `share` is another name for it.
+        num_shards: How many make up the step. `shares` is another name for it.
+
+    Example:
+        >>> Step(seed=0, index=3).stream("noise").signs((2, 4)).shape
+        torch.Size([2, 4])
+    """
 
     seed: int
     index: int
-    share: int = 0
-    shares: int = 1
+    shard: int
+    num_shards: int
+    share, shares = property(attrgetter("shard")), property(attrgetter("num_shards"))
+
+    def __init__(
+        self, seed: int, index: int, shard: int = 0, num_shards: int = 1, share: int | None = None, shares: int = 0
+    ) -> None:
+        vars(self).update(
+            seed=seed, index=index, shard=shard if share is None else share, num_shards=shares or num_shards
+        )
 
     def stream(self, *key: int | str, device: torch.device | str = "cpu") -> Stream:
-        """The same random numbers for the same key, in every share of this step."""
+        """The same random numbers for the same key, in every shard of this step."""
         return Stream(self.seed, self.index, *key, device=device)
+
+
+@dataclass
+class Measured:
+    """The base of a measurement's dataclass, whose fields are numbers, tensors, or lists and dataclasses of them.
+
+    Args:
+        loss: The shard's part of the step's loss.
+
+    Example:
+        >>> @dataclass
+        ... class Rise(Measured):
+        ...     rise: Tensor
+    """
+
+    loss: Tensor
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A measurement, or any part of one, with `function` applied to each of its tensors."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **map_tensors(function, vars(value)))
+    if isinstance(value, dict):
+        return {name: map_tensors(function, item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_tensors(function, item) for item in value]
+    return function(value) if isinstance(value, Tensor) else value
 
 
 class Estimator(ABC):
@@ -63,10 +125,18 @@ class Estimator(ABC):
         state: Numbers and small tensors to carry from step to step. They are saved with each checkpoint.
         learning_rate: The default rate. Unless a subclass sets one, a hundredth of `weight_size`.
         weight_size: The typical RMS of the model's weights, from which to derive step sizes.
+
+    Example:
+        >>> class Idle(Estimator):
+        ...     def measure(self, loss, step):
+        ...         return Measured(loss())
+        ...
+        ...     def updates(self, measurements, step, learning_rate):
+        ...         return []
     """
 
     learning_rate: float
-    settling = 0.25  # the last share of a run, over which gathered updates are rounded in from the bottom layer up
+    settling = 0.25  # the last part of a run, over which pending updates are rounded in from the bottom layer up
 
     @property
     def name(self) -> str:
@@ -83,14 +153,14 @@ class Estimator(ABC):
 
     def find_targets(self, model: nn.Module) -> list[Target]:
         settings, floats = self.settings, selection.float_targets(model, selection.float_parameters(model))
-        if selection.has_adapter(model):
+        if has_adapter(model):
             return floats
         layers = selection.chosen_layers(model, settings.target_modules)
         return selection.layer_targets(model, layers, settings.pending_rank, settings.seed, DENSE_RANK) + floats
 
     def check(self, loss: Loss, step: Step) -> bool:
         """Called before the first step. Raises `Unsupported` for a loss that does not suit. False asks to try again."""
-        aim_at_strong_inputs(self._model, [target for target in self.targets if isinstance(target, GatheredTarget)])
+        aim_at_strong_inputs(self._model, [target for target in self.targets if isinstance(target, PendingTarget)])
         return True
 
     def adopt(self, state: dict[str, Any]) -> None:
@@ -102,13 +172,13 @@ class Estimator(ABC):
 
     @abstractmethod
     def measure(self, loss: Loss, step: Step) -> Measurement:
-        """Look at one micro-batch, without changing the model. The result must hold `"loss"`."""
+        """Look at one micro-batch, without changing the model. Returns a `Measured`, or a dict that holds `"loss"`."""
 
     @abstractmethod
     def updates(
         self, measurements: list[Measurement], step: Step, learning_rate: float
     ) -> Iterable[tuple[Target, Change]]:
-        """Yield each target's change, given the measurements of every share. Each process computes the same."""
+        """Yield each target's change, given the measurements of every shard. Each process computes the same."""
 
     @contextlib.contextmanager
     def perturbed(self, change: Callable[[Target], Dense]) -> Iterator[None]:
@@ -117,3 +187,27 @@ class Estimator(ABC):
             for target in self.targets:
                 stack.enter_context(target.perturbed(partial(change, target)))
             yield
+
+
+ESTIMATORS: dict[str, type[Estimator]] = {}
+Kind = TypeVar("Kind", bound=type[Estimator])
+
+
+def register(estimator: Kind) -> Kind:
+    """Let `QuZOConfig` and the command line ask for an estimator by its class's name, in lower case.
+
+    Every module of `hf_quzo.estimators` is imported, so a new estimator there needs no other change.
+
+    Args:
+        estimator: The class, which must take no required argument.
+
+    Example:
+        ```python
+        @register
+        class Signs(DirectionEstimator):
+            def direction(self, stream, shape, for_update):
+                return Dense(stream.signs(shape))
+        ```
+    """
+    ESTIMATORS[estimator.__name__.lower()] = estimator
+    return estimator

@@ -3,12 +3,13 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from hf_quzo.estimators.base import Estimator, Loss, Measurement, Settings, Step
+from hf_quzo.estimators.base import Estimator, Loss, Measured, Settings, Step, register
 from hf_quzo.estimators.directions import low_bit_normal
 from hf_quzo.estimators.targets import Dense, Target
 from hf_quzo.quant.randomness import Stream
@@ -19,6 +20,11 @@ RELATIVE_PERTURBATION = 0.01  # of the RMS of the weights
 DEFAULT_BITS = 4
 MEMORY = 0.9
 FLAT_STEPS_BEFORE_WARNING = 10
+
+
+@dataclass
+class Slopes(Measured):
+    slopes: Tensor  # μ along each direction
 
 
 class DirectionEstimator(Estimator):
@@ -41,18 +47,16 @@ class DirectionEstimator(Estimator):
             advice = "%s will learn very little at learning_rate=%g. Leave it unset to get %g."
             logger.warning(advice, self.name, learning_rate, self.learning_rate)
 
-    def measure(self, loss: Loss, step: Step) -> Measurement:
+    def measure(self, loss: Loss, step: Step) -> Slopes:
         losses = []
         for query in range(self.queries):
             for size in (self.epsilon, -self.epsilon):
                 with torch.no_grad(), self.perturbed(partial(self._scaled, step, query, False, size)):
                     losses.append(loss().float())
         plus, minus = torch.stack(losses).view(-1, 2).T
-        return {"loss": (plus + minus).mean() / 2, "slopes": (plus - minus) / (2 * self.epsilon)}
+        return Slopes((plus + minus).mean() / 2, (plus - minus) / (2 * self.epsilon))
 
-    def updates(
-        self, measurements: list[Measurement], step: Step, learning_rate: float
-    ) -> Iterator[tuple[Target, Dense]]:
+    def updates(self, measurements: list[Slopes], step: Step, learning_rate: float) -> Iterator[tuple[Target, Dense]]:
         slopes = torch.stack([measurement["slopes"].cpu().double() for measurement in measurements]).sum(0)
         if size := self._running_rms(float(slopes.square().mean())):
             for target in self.targets:
@@ -89,6 +93,7 @@ class DirectionEstimator(Estimator):
         return max(state["mean_square"], square / 4) ** 0.5
 
 
+@register
 class QRGE2(DirectionEstimator):
     """u₁ and u₂ are independent low-bit roundings of one Gaussian, so E[u₁·u₂ᵀ] = I and the estimate is unbiased."""
 
@@ -96,6 +101,7 @@ class QRGE2(DirectionEstimator):
         return low_bit_normal(stream, shape, self.settings.perturbation_bits or DEFAULT_BITS, int(for_update))
 
 
+@register
 class QRGE1(DirectionEstimator):
     """One rounding serves as both, which stretches the estimate by the rounding's variance."""
 
@@ -103,6 +109,7 @@ class QRGE1(DirectionEstimator):
         return low_bit_normal(stream, shape, self.settings.perturbation_bits or DEFAULT_BITS, 0)
 
 
+@register
 class MeZO(DirectionEstimator):
     """The Gaussian itself, in float."""
 

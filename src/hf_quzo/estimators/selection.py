@@ -5,26 +5,19 @@ import re
 from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.estimators.targets import CodesTarget, FloatTarget, GatheredTarget, Target
+from hf_quzo.estimators.targets import CodesTarget, FloatTarget, PendingTarget, Target
+from hf_quzo.modeling.structure import body_of, has_adapter, without_peft
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
-from hf_quzo.quant.structure import body_of, is_peft, without_peft
 
 Patterns = str | Sequence[str] | None
 
-PENDING_SHARE = 0.05
+PENDING_FRACTION = 0.05
 PENDING_ALLOWANCE = 2**25  # bytes that even a small model may use
 FEW_VALUES_BOOST = 10.0  # a prompt or a vector has so few values that each can take much longer steps
-
-_weight_sizes: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
-
-
-def has_adapter(model: nn.Module) -> bool:
-    return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
 
 
 def matches(name: str, patterns: Patterns) -> bool:
@@ -51,13 +44,13 @@ def chosen_layers(model: nn.Module, patterns: Patterns) -> dict[str, QuantLinear
 def layer_targets(
     model: nn.Module, layers: dict[str, QuantLinear], rank: int | None, seed: int, usual_rank: int
 ) -> list[Target]:
-    """Unless `rank` is given, updates gather beside coarse grids only, within a small share of the model's bytes."""
+    """Unless `rank` is given, updates accumulate beside coarse grids only, within a small part of the model's bytes."""
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     bytes_a_rank = 4 * sum(layer.in_features + layer.out_features for layer in layers.values())
-    fitting = max(1, min(usual_rank, int(max(PENDING_SHARE * size, PENDING_ALLOWANCE) / max(bytes_a_rank, 1))))
+    fitting = max(1, min(usual_rank, int(max(PENDING_FRACTION * size, PENDING_ALLOWANCE) / max(bytes_a_rank, 1))))
     ranks = {name: fitting * layer.grid.coarse if rank is None else rank for name, layer in layers.items()}
     return [
-        GatheredTarget(name, layer, ranks[name], seed) if ranks[name] else CodesTarget(name, layer)
+        PendingTarget(name, layer, ranks[name], seed) if ranks[name] else CodesTarget(name, layer)
         for name, layer in layers.items()
     ]
 
@@ -98,9 +91,9 @@ def _unit(model: nn.Module, name: str, parameter: nn.Parameter, weights: float) 
 
 def weight_size(model: nn.Module) -> float:
     """The typical RMS of a weight matrix. It is taken once, so that restoring a checkpoint does not change it."""
-    if model not in _weight_sizes:
-        _weight_sizes[model] = _typical_rms(model)
-    return _weight_sizes[model]
+    if "typical_weight_size" not in vars(model):
+        vars(model)["typical_weight_size"] = _typical_rms(model)
+    return vars(model)["typical_weight_size"]
 
 
 def _typical_rms(model: nn.Module) -> float:

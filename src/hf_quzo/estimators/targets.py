@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_quzo._released import keep_released_paths
 from hf_quzo.quant import matmul
-from hf_quzo.quant.codes import GRIDS, Codes
+from hf_quzo.quant.grids import GRIDS
+from hf_quzo.quant.layouts.base import Tally, add_to_codes
+from hf_quzo.quant.layouts.quanto import Codes
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.pending import round_pending, truncated_sum
 from hf_quzo.quant.randomness import Stream
 from hf_quzo.quant.rounding import round_integer
-from hf_quzo.quant.update import Tally, add_to_codes
 
 
 @dataclass
@@ -66,7 +68,7 @@ class Target(ABC):
     def add(self, change: Change, stream: Stream) -> Tally: ...
 
     def finish(self, stream: Stream) -> Tally:
-        """Round in whatever has been gathered beside the codes."""
+        """Round in whatever is pending beside the codes."""
         return Tally()
 
 
@@ -107,8 +109,8 @@ class CodesTarget(Target):
         return round_pending(self.module, None, stream)
 
 
-class GatheredTarget(Target):
-    """A layer on a coarse grid, whose updates gather in a low-rank factor and are rounded in once.
+class PendingTarget(Target):
+    """A layer on a coarse grid, whose updates accumulate in a low-rank factor and are rounded in once.
 
     A dense change has the shape of the left factor. The right one then stays fixed, with rows of length 1.
     """
@@ -220,3 +222,6 @@ def store(parameter: nn.Parameter, value: Tensor, stream: Stream) -> None:
         steps = value / spacing
         value = (steps.floor() + round_integer(steps - steps.floor(), stream.uniform(value.shape))) * spacing
     parameter.data.copy_(value.where(value.isfinite(), parameter.data))
+
+
+keep_released_paths(__name__)

@@ -1,9 +1,7 @@
-"""Integer weights: rounding, codes, kernels, loading, merging and export. The only code that knows quanto's insides."""
+"""Integer weights: layouts, rounding, kernels and the layer. Nothing here knows transformers."""
 
-from hf_quzo.quant.convert import quantize
-from hf_quzo.quant.export import export_model
+from hf_quzo._released import keep_released_paths
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
-from hf_quzo.quant.loading import load_model
-from hf_quzo.quant.merge import merge_adapter
 
-__all__ = ["QuantLinear", "export_model", "load_model", "merge_adapter", "quantize", "quantized_layers"]
+__all__ = ["QuantLinear", "quantized_layers"]
+keep_released_paths(__name__)

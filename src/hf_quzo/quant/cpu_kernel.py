@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_quzo.quant.codes import Codes
+from hf_quzo.quant.layouts.base import Layout
 
 VARIANTS = ("avx2", "avx512", "vnni")
 
@@ -34,10 +34,10 @@ def variants() -> tuple[str, ...]:
     return VARIANTS[: library.variants()] if library else ()
 
 
-def product(variant: str, x: Tensor, codes: Codes, rows: Tensor | None) -> Tensor:
+def product(variant: str, x: Tensor, codes: Layout, rows: Tensor | None) -> Tensor:
     """Q(x)·Wᵀ in fp32. With `rows`, only those rows are computed and the others are zero."""
-    x, data, scale = x.float().contiguous(), codes.data.contiguous(), codes.scale.float().contiguous()
-    shift = None if codes.shift is None else codes.shift.float().contiguous()
+    x, data = x.float().contiguous(), codes.data.contiguous()
+    scale, shift = (None if part is None else part.float().contiguous() for part in (codes.scale, codes.shift))
     y = (torch.empty if rows is None else torch.zeros)(len(x), codes.shape[0], dtype=torch.float32)
     pointers = [None if tensor is None else tensor.data_ptr() for tensor in (x, rows, data, scale, shift, y)]
     count = len(x if rows is None else rows)

@@ -7,8 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_quzo.quant.codes import Codes
-
 TILE = 64
 
 
@@ -37,7 +35,7 @@ def _kernel(  # type: ignore[no-untyped-def]
     tl.store(y + rows[:, None] * n + features[None, :], total, (rows < m)[:, None] & (features < n)[None, :])
 
 
-def product(levels: Tensor, steps: Tensor, codes: Codes) -> Tensor:
+def product(levels: Tensor, steps: Tensor, codes: Any) -> Tensor:
     """For int8 `levels` of shape (rows, in), whose blocks are worth `steps` a level."""
     (m, k), n = levels.shape, codes.shape[0]
     y = torch.empty(m, n, dtype=torch.float32, device=levels.device)

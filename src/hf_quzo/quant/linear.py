@@ -2,30 +2,31 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_quzo.quant import matmul
-from hf_quzo.quant.codes import Codes, Grid
+from hf_quzo.quant.grids import Grid
+from hf_quzo.quant.layouts import Layout
 
 # Stands in for `QuantLinear.product` while an estimator measures.
 ProductOverride = Callable[[Tensor, Tensor | None], Tensor]
 
-_real_tokens: ContextVar[tuple[torch.Size, Tensor] | None] = ContextVar("real_tokens", default=None)
-
 
 @contextlib.contextmanager
-def only_tokens(mask: Tensor | None) -> Iterator[None]:
+def skipping_padding(model: nn.Module, mask: Tensor | None) -> Iterator[None]:
     """Compute only where the (batch, tokens) `mask` is set, in inputs of that shape. Other outputs are the bias."""
     partial = mask is not None and mask.ndim == 2 and not mask.all()
-    token = _real_tokens.set((mask.shape, mask.flatten().nonzero()[:, 0]) if partial and mask is not None else None)
+    real = (mask.shape, mask.flatten().nonzero()[:, 0]) if partial and mask is not None else None
+    previous = {layer: layer.real_tokens for layer in model.modules() if isinstance(layer, QuantLinear)}
+    for layer in previous:
+        vars(layer)["real_tokens"] = real
     try:
         yield
     finally:
-        _real_tokens.reset(token)
+        for layer, earlier in previous.items():
+            vars(layer)["real_tokens"] = earlier
 
 
 class QuantLinear(nn.Linear):
@@ -40,11 +41,13 @@ class QuantLinear(nn.Linear):
     pending_left: Tensor | None
     pending_right: Tensor | None
 
-    def __init__(self, codes: Codes, bias: nn.Parameter | None) -> None:
+    def __init__(self, codes: Layout, bias: nn.Parameter | None) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = codes.shape
         self.grid: Grid = codes.grid
+        self.layout: Callable[..., Layout] = type(codes)
         self.int8_activations = False
+        self.real_tokens: tuple[torch.Size, Tensor] | None = None  # see `skipping_padding`
         self.tuned = False  # whether the codes differ from those of the checkpoint that the model is named after
         self.override: ProductOverride | None = None
         self.register_buffer("codes", codes.data)
@@ -56,15 +59,15 @@ class QuantLinear(nn.Linear):
         self._is_hf_initialized = True
 
     @property
-    def matrix(self) -> Codes:
-        return Codes(self.grid, (self.out_features, self.in_features), self.codes, self.scale, self.shift)
+    def matrix(self) -> Layout:
+        return self.layout(self.grid, (self.out_features, self.in_features), self.codes, self.scale, self.shift)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """The codes as an optimum-quanto tensor that shares their memory and refuses to be written to."""
         from hf_quzo.quant.quanto_bridge import quanto_view
 
-        return quanto_view(self.matrix)
+        return quanto_view(self.matrix)  # type: ignore[arg-type]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -73,7 +76,7 @@ class QuantLinear(nn.Linear):
 
     @property
     def rounds_activations(self) -> bool:
-        return self.int8_activations and matmul.takes_int8_activations(self.matrix)
+        return self.int8_activations and self.matrix.takes_int8_activations
 
     @contextlib.contextmanager
     def overridden(self, product: ProductOverride) -> Iterator[None]:
@@ -85,8 +88,7 @@ class QuantLinear(nn.Linear):
 
     def product(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         """x·Wᵀ for a matrix x. With `rows`, the other rows of the result are not meaningful."""
-        y = (matmul.int8_product if self.rounds_activations else matmul.float_product)(x, self.matrix, rows)
-        return self.add_pending(x, y)
+        return self.add_pending(x, self.matrix.multiply(x, rows, self.rounds_activations))
 
     def add_pending(self, x: Tensor, y: Tensor) -> Tensor:
         if self.pending_left is None or self.pending_right is None:
@@ -101,7 +103,7 @@ class QuantLinear(nn.Linear):
         return weight.addmm_(self.pending_left.float(), self.pending_right.float())
 
     def forward(self, input: Tensor) -> Tensor:
-        x, real = input.reshape(-1, self.in_features), _real_tokens.get()
+        x, real = input.reshape(-1, self.in_features), self.real_tokens
         rows = real[1].to(x.device) if real is not None and input.shape[:-1] == real[0] else None
         with torch.autocast(x.device.type, enabled=False):
             if x.requires_grad and torch.is_grad_enabled():

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from hf_quzo.quant import cpu_kernel
-from hf_quzo.quant.codes import GRIDS, Codes, Grid
+from hf_quzo.quant.grids import Grid
+from hf_quzo.quant.layouts.base import Layout
 from hf_quzo.quant.randomness import Stream
 
 logger = logging.getLogger(__name__)
 
 BLOCK = 32  # activations that share a scale; one scale for a whole token lets its outliers erase the rest
 FLOAT_TILE = 2**20
-Kernel = Callable[[Tensor, Codes, Tensor | None], Tensor]
+Kernel = Callable[[Tensor, Layout, Tensor | None], Tensor]
 # Applied to each tile of dequantized rows before it is used.
 TileEdit = Callable[[slice, Tensor], None]
 
@@ -27,8 +28,8 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.float32 if x.device.type == "cpu" else x.dtype
 
 
-def takes_int8_activations(codes: Codes) -> bool:
-    return codes.grid.name != "float8" and codes.group_size % BLOCK == 0
+def takes_int8_activations(codes: Layout) -> bool:
+    return codes.takes_int8_activations
 
 
 def round_activations(x: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ def _activation_levels(x: Tensor) -> tuple[Tensor, Tensor]:
     return (blocks * inverse).round_(), peak / 127
 
 
-def float_product(x: Tensor, codes: Codes, rows: Tensor | None = None, edit: TileEdit | None = None) -> Tensor:
+def float_product(x: Tensor, codes: Layout, rows: Tensor | None = None, edit: TileEdit | None = None) -> Tensor:
     """Dequantizes one tile at a time. With `rows`, only those rows are computed and the others are zero."""
     inputs = (x if rows is None else x[rows]).to(compute_dtype(x))
     y = inputs.new_empty(len(inputs), codes.shape[0])
@@ -62,11 +63,11 @@ def float_product(x: Tensor, codes: Codes, rows: Tensor | None = None, edit: Til
     return y if rows is None else y.new_zeros(len(x), y.shape[1]).index_copy_(0, rows, y)
 
 
-def int8_product(x: Tensor, codes: Codes, rows: Tensor | None = None) -> Tensor:
+def int8_product(x: Tensor, codes: Layout, rows: Tensor | None = None) -> Tensor:
     return (integer_kernel(x.device, codes.grid) or _rounded_float_product)(x, codes, rows)
 
 
-def _rounded_float_product(x: Tensor, codes: Codes, rows: Tensor | None) -> Tensor:
+def _rounded_float_product(x: Tensor, codes: Layout, rows: Tensor | None) -> Tensor:
     return float_product(round_activations(x), codes, rows)
 
 
@@ -76,7 +77,7 @@ def _candidates(device: torch.device) -> list[Kernel]:
     return [_triton_product] if device.type == "cuda" and importlib.util.find_spec("triton") else []
 
 
-def _triton_product(x: Tensor, codes: Codes, rows: Tensor | None) -> Tensor:
+def _triton_product(x: Tensor, codes: Layout, rows: Tensor | None) -> Tensor:
     from hf_quzo.quant import cuda_kernel
 
     if not len(x):
@@ -85,7 +86,7 @@ def _triton_product(x: Tensor, codes: Codes, rows: Tensor | None) -> Tensor:
     return cuda_kernel.product(levels.to(torch.int8).view(x.shape), steps, codes)
 
 
-def _is_exact(kernel: Kernel, x: Tensor, codes: Codes) -> bool:
+def _is_exact(kernel: Kernel, x: Tensor, codes: Layout) -> bool:
     try:
         return torch.allclose(kernel(x, codes, None), _rounded_float_product(x, codes, None), rtol=1e-4, atol=1e-2)
     except Exception as error:  # Triton compiles on first use, which can fail in many ways
@@ -96,7 +97,9 @@ def _is_exact(kernel: Kernel, x: Tensor, codes: Codes) -> bool:
 @functools.cache
 def integer_kernel(device: torch.device, grid: Grid) -> Kernel | None:
     """The fastest integer kernel that is exact here, or None when there is none or float arithmetic beats it."""
-    if grid is GRIDS["float8"] or not (candidates := _candidates(device)):
+    from hf_quzo.quant.layouts.quanto import Codes  # which multiplies through this module
+
+    if not (candidates := _candidates(device)):
         return None
     stream, side = Stream("kernel check", device=device), 512 if device.type == "cpu" else 4096
     weight, x = stream.normal((side, side)), stream.normal((side // 4 + 1, side))
@@ -112,7 +115,7 @@ def integer_kernel(device: torch.device, grid: Grid) -> Kernel | None:
     return None if best is float_product else best
 
 
-def _best_seconds(kernel: Kernel, x: Tensor, codes: Codes) -> float:
+def _best_seconds(kernel: Kernel, x: Tensor, codes: Layout) -> float:
     times = []
     for _ in range(9):
         start = time.perf_counter()

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from hf_quzo.quant.codes import Codes
+from hf_quzo.quant.layouts.base import Layout, Tally, add_to_codes
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.randomness import Stream
-from hf_quzo.quant.update import Tally, add_to_codes
 
 COLUMNS_AT_ONCE = 16
 WEIGHTS_AT_ONCE = 2**20
@@ -56,12 +55,12 @@ def _feedback_gains(inputs: Tensor) -> Tensor:
 
 
 def _round_with_feedback(
-    codes: Codes, rows: slice, change: Tensor, inputs: Tensor, gains: Tensor, stream: Stream
+    codes: Layout, rows: slice, change: Tensor, inputs: Tensor, gains: Tensor, stream: Stream
 ) -> Tally:
     """Columns are rounded in turn, each also making up for the errors so far. Those have mean 0, so no bias enters."""
     grid, clamped = codes.grid, 0
     old = codes.read(rows).view(change.shape)
-    scale = codes.scale[codes.groups(rows)].float().expand(-1, codes.group_size).reshape(change.shape)
+    scale = codes.scale_and_shift(rows)[0].float().expand(-1, codes.group_size).reshape(change.shape)
     new, noise = torch.empty_like(old), stream.uniform(old.shape)
     error = change.new_zeros(len(change), len(inputs))
     for start in range(0, change.shape[1], COLUMNS_AT_ONCE):

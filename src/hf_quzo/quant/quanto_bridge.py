@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.quant.codes import GRIDS, SMALLEST_SCALE, Codes
+from hf_quzo.quant.grids import GRIDS
+from hf_quzo.quant.layouts.base import SMALLEST_SCALE
+from hf_quzo.quant.layouts.quanto import Codes
 
 QUANTO_NAMES = {"int8": "qint8", "int4": "qint4", "int2": "qint2", "float8": "qfloat8_e4m3fn"}
 

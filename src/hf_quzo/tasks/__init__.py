@@ -3,6 +3,7 @@
 Nothing here imports torch. `hf_quzo.tasks.scorers` is the part that tokenizes examples and runs a model on them.
 """
 
+from hf_quzo._released import keep_released_paths
 from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.files import Table, read_splits, read_table, write_table
 from hf_quzo.tasks.generation import Generation
@@ -10,8 +11,8 @@ from hf_quzo.tasks.inference import TaskOptions, infer_task
 from hf_quzo.tasks.metrics import Prediction, score
 from hf_quzo.tasks.multiple_choice import MultipleChoice
 from hf_quzo.tasks.splitting import hold_out, take_shots
-from hf_quzo.tasks.storage import load_task, save_task
 from hf_quzo.tasks.task import Example, Task, UnusableRow
+from hf_quzo.tasks.task_file import load_task, save_task
 
 __all__ = [
     "Classification",
@@ -33,3 +34,4 @@ __all__ = [
     "take_shots",
     "write_table",
 ]
+keep_released_paths(__name__)

@@ -12,8 +12,8 @@ from hf_quzo.tasks.columns import Column
 from hf_quzo.tasks.files import Table
 from hf_quzo.tasks.generation import Generation, read_references
 from hf_quzo.tasks.multiple_choice import ANSWER_FORMATS, MultipleChoice, find_answer, read_options
-from hf_quzo.tasks.storage import KINDS
 from hf_quzo.tasks.task import Task
+from hf_quzo.tasks.task_file import KINDS
 from hf_quzo.tasks.template import parse, render
 
 

@@ -11,14 +11,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError, check_format_version
-from hf_quzo.estimators.selection import has_adapter
-from hf_quzo.quant import adapters
-from hf_quzo.quant.files import open_weights
-from hf_quzo.quant.format import FORMAT_VERSION as RECORD_VERSION
-from hf_quzo.quant.layers import set_activations
+from hf_quzo.modeling import adapters
+from hf_quzo.modeling.layers import set_activations
+from hf_quzo.modeling.plugin import describe
+from hf_quzo.modeling.quantization_record import FORMAT_VERSION as RECORD_VERSION
+from hf_quzo.modeling.structure import has_adapter, without_peft
+from hf_quzo.modeling.weight_files import open_weights
 from hf_quzo.quant.linear import quantized_layers
-from hf_quzo.quant.plugin import describe
-from hf_quzo.quant.structure import without_peft
 from hf_quzo.repositories import CHECKPOINT_MANIFEST, checkpoints_in
 
 logger = logging.getLogger(__name__)

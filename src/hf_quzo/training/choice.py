@@ -1,11 +1,10 @@
-"""Which estimator a run uses: judged on the model at construction, and on the loss at the first batch."""
+"""Which estimator a run uses. It is settled on the model and a first batch, before the run is planned."""
 
 import logging
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 from torch import nn
-from transformers.trainer_utils import has_length
 
 from hf_quzo.estimators import ESTIMATORS, QRGE2, Estimator, Loss, Probe, Step, Unsupported
 from hf_quzo.training import replicas
@@ -14,50 +13,43 @@ from hf_quzo.training.losses import measuring
 
 logger = logging.getLogger(__name__)
 
+Trials = Callable[[], Iterable[tuple[Loss, Step]]]  # the run's first losses, afresh at each call
 
-class Choice:
-    def __init__(self, model: nn.Module, args: QuZOConfig, data: Any = None) -> None:
-        self.model, self.args = model, args
-        self._settings = replace(args.estimator_settings, train_rows=len(data) if has_length(data) else None)
-        self.is_final, self._why = False, "the loss is differentiable, and unperturbed probes reproduce their tokens"
-        asked = args.estimator
-        self.estimator = asked if isinstance(asked, Estimator) else ESTIMATORS.get(asked, Probe)()
+
+def choose(model: nn.Module, args: QuZOConfig, rows: int | None, trials: Trials | None, resumed: str = "") -> Estimator:
+    """The first candidate that suits the model and, given `trials`, the loss. `resumed` names a checkpoint's."""
+    asked, why = args.estimator, "the loss is differentiable, and unperturbed probes reproduce their tokens"
+    if asked == "auto" and resumed == "qrge2":
+        candidates, why = list[Estimator]([QRGE2()]), "the checkpoint does"
+    elif asked == "auto":
+        candidates = [Probe(), QRGE2()]
+    else:
+        candidates = [asked if isinstance(asked, Estimator) else ESTIMATORS[asked]()]
+    for estimator in candidates:
         try:
-            self.estimator.attach(model, self._settings)
-        except Unsupported as reason:
-            self._fall_back(str(reason))
+            estimator.attach(model, replace(args.estimator_settings, train_rows=rows))
+            _try_out(estimator, model, trials() if trials else ())
+        except Unsupported as objection:
+            why, reason = f"probe, which learns far faster, is not valid here because {objection}", str(objection)
+            continue
+        if trials and asked == "auto" and args.should_log:  # a warning is the level that shows by default
+            logger.warning("estimator='auto' uses %s: %s.", estimator.name, why)
+        return estimator
+    raise Unsupported(f"The {estimator.name} estimator cannot be used: {reason}. Set estimator='qrge2'.")
 
-    @property
-    def learning_rate(self) -> float:
-        return self.estimator.learning_rate if self.args.learning_rate is None else self.args.learning_rate
 
-    def check_learning_rate(self) -> None:
-        if self.args.learning_rate is not None:
-            self.estimator.check_learning_rate(self.args.learning_rate)
-
-    def try_on(self, loss: Loss, step: Step) -> None:
-        """All processes come to the same verdict, and go on from the same state."""
+def _try_out(estimator: Estimator, model: nn.Module, trials: Iterable[tuple[Loss, Step]]) -> None:
+    """Until a batch is conclusive. All processes come to the same verdict, and go on from the same state."""
+    for loss, step in trials:
         objection, conclusive = None, False
         try:
-            with measuring(self.model):
-                conclusive = self.estimator.check(loss, step)
+            with measuring(model):
+                conclusive = estimator.check(loss, step)
         except Unsupported as reason:
             objection = str(reason)
-        verdicts = replicas.from_each((objection, conclusive, self.estimator.state))
+        verdicts = replicas.from_each((objection, conclusive, estimator.state))
         if objections := [objection for objection, _, _ in verdicts if objection]:
-            self._fall_back(objections[0])
-            return self.try_on(loss, step)
-        if not (states := [state for _, conclusive, state in verdicts if conclusive]):
-            return None
-        self.estimator.adopt(states[0])
-        self.is_final = True
-        if self.args.estimator == "auto" and self.args.should_log:  # a warning is the level that shows by default
-            logger.warning("estimator='auto' uses %s: %s.", self.estimator.name, self._why)
-        return self.check_learning_rate()
-
-    def _fall_back(self, reason: str) -> None:
-        if self.args.estimator != "auto":
-            raise Unsupported(f"The {self.estimator.name} estimator cannot be used: {reason}. Set estimator='qrge2'.")
-        self.estimator = QRGE2()
-        self.estimator.attach(self.model, self._settings)
-        self._why = f"probe, which learns far faster, is not valid here because {reason}"
+            raise Unsupported(objections[0])
+        if states := [state for _, conclusive, state in verdicts if conclusive]:
+            return estimator.adopt(states[0])
+    return None

@@ -11,8 +11,8 @@ from transformers import SchedulerType, TrainingArguments
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import ESTIMATORS, Estimator, Probe, Settings
-from hf_quzo.quant.codes import grid_named
-from hf_quzo.quant.format import check_activations
+from hf_quzo.modeling.quantization_record import check_activations
+from hf_quzo.quant.grids import grid_named
 
 HOLD_THEN_DECAY = SchedulerType.WARMUP_STABLE_DECAY
 _NOT_SUPPORTED = {
@@ -32,14 +32,16 @@ def _option(description: str, default: Any = None) -> Any:
 class QuZOConfig(TrainingArguments):
     """Everything in `TrainingArguments`, and the fields below. Those left unset take the estimator's defaults."""
 
-    estimator: str = _option("auto, probe, qrge2, qrge1, mezo, or in Python an Estimator.", "auto")
+    estimator: str = _option(f"auto, {', '.join(ESTIMATORS)}, or in Python an Estimator.", "auto")
     weights: str | None = _option("int8 (the default), int4, int2 or float8, for a model that arrives unquantized.")
     activations: str | None = _option("int8, float, or auto for int8 where it is faster. Unset, as the model has it.")
     perturbation_scale: float | None = _option("ε: per weight, or for probe relative to each layer's output.")
     perturbation_bits: int | None = _option("The bits of a direction in qrge2 and qrge1, from 2 to 8 (4).")
     num_perturbations: int | None = _option("Directions a step (1), or for probe the copies of each probed token (16).")
     target_modules: list[str] | None = _option("The layers to tune: ends of names, or one regular expression.")
-    pending_rank: int | None = _option("The rank in which updates gather before they are rounded. 0 rounds each step.")
+    pending_rank: int | None = _option(
+        "The rank in which updates accumulate before they are rounded. 0 rounds each step."
+    )
 
     learning_rate: float | None = _option("Leave it unset: each estimator has its own. Adam's rates do not carry over.")
     lr_scheduler_type: SchedulerType | str = _option("By default constant, then falling to 0.", HOLD_THEN_DECAY.value)

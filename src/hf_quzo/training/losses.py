@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
-from hf_quzo.quant.structure import body_of, has_prompt, without_peft
-from hf_quzo.scoring import token_log_probs
+from hf_quzo.modeling.log_probs import token_log_probs
+from hf_quzo.modeling.structure import body_of, has_prompt, without_peft
 
 IGNORED = -100
 _TOKEN_INPUTS = {"input_ids", "attention_mask", "position_ids", "token_type_ids"}
@@ -40,8 +40,8 @@ def _last_head_layer(model: nn.Module) -> nn.Module | None:
     return inner.get_submodule(names[-1]) if names else None
 
 
-def sparse_lm_loss(model: Any, inputs: Mapping[str, Any], count: Tensor | int | None) -> Tensor | None:
-    """A stock language model's own loss, without the logits of every position. None for other models or inputs."""
+def lm_targets(model: Any, inputs: Mapping[str, Any]) -> Tensor | None:
+    """For a stock language model, the token that each position should predict. None for other models or inputs."""
     inner, labels = without_peft(model), inputs.get("labels")
     causal = type(inner).__name__ in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     masked = type(inner).__name__ in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values()
@@ -53,7 +53,13 @@ def sparse_lm_loss(model: Any, inputs: Mapping[str, Any], count: Tensor | int | 
         return None
     if causal and getattr(inner, "loss_type", None) not in (None, "ForCausalLM"):
         return None
-    targets = labels[:, 1:] if causal else labels
+    return nn.functional.pad(labels, (-1, 1), value=IGNORED) if causal else labels
+
+
+def sparse_lm_loss(model: Any, inputs: Mapping[str, Any], count: Tensor | int | None) -> Tensor | None:
+    """A stock language model's own loss, without the logits of every position. None for other models or inputs."""
+    if (targets := lm_targets(model, inputs)) is None:
+        return None
     rows, positions = (targets != IGNORED).nonzero().T
     tokens = {name: inputs[name] for name in inputs.keys() & _TOKEN_INPUTS}
     total = -token_log_probs(model, tokens, rows, positions, targets[rows, positions]).sum()

@@ -8,9 +8,8 @@ from huggingface_hub import ModelCardData
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from hf_quzo.estimators.selection import has_adapter
-from hf_quzo.quant.plugin import describe
-from hf_quzo.quant.structure import without_peft
+from hf_quzo.modeling.plugin import describe
+from hf_quzo.modeling.structure import has_adapter, without_peft
 from hf_quzo.storage import writing_file
 from hf_quzo.training.preparation import base_model_name
 

@@ -10,11 +10,12 @@ import torch
 
 from hf_quzo.errors import check_format_version
 from hf_quzo.estimators import Estimator, Measurement, Step, Target
-from hf_quzo.estimators.selection import has_adapter
-from hf_quzo.estimators.targets import CodesTarget, GatheredTarget
+from hf_quzo.estimators.base import map_tensors
+from hf_quzo.estimators.targets import CodesTarget, PendingTarget
+from hf_quzo.modeling.structure import has_adapter
+from hf_quzo.quant.layouts.base import Tally
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
 from hf_quzo.quant.randomness import Stream
-from hf_quzo.quant.update import Tally
 from hf_quzo.training import replicas
 from hf_quzo.training.health import Health
 
@@ -28,25 +29,7 @@ class QuZOOptimizer(torch.optim.Optimizer):
         self.measurements: list[Measurement] = []
         self.health, self.seconds = Health(), 0.0
         self._tally, self._losses = Tally(), list[float]()  # since the last report
-        self.saved_estimator: dict[str, Any] | None = None  # from a checkpoint, until the estimator is settled on
-        self.use(estimator)
-
-    def use(self, estimator: Estimator) -> None:
-        if self.saved_estimator and self.saved_estimator["name"] == estimator.name:
-            estimator.adopt(self.saved_estimator["state"])
-        self.estimator = estimator
-        self.retarget()
-
-    def retarget(self) -> None:
-        self._targets = list(self.estimator.targets)
-
-    def set_peak_rate(self, rate: float, scheduler: Any) -> None:
-        """For when "auto" changes its mind at the first batch, after the schedule has been made."""
-        group = self.param_groups[0]
-        if peak := group.get("initial_lr", group["lr"]):
-            group["lr"] *= rate / peak
-        if hasattr(scheduler, "base_lrs"):
-            group["initial_lr"], scheduler.base_lrs, scheduler._last_lr = rate, [rate], [group["lr"]]
+        self.estimator, self._targets = estimator, list(estimator.targets)
 
     def begin_step(self, index: int, total_steps: int) -> None:
         self.index, self.total_steps, self.measurements = index, total_steps, []
@@ -57,9 +40,11 @@ class QuZOOptimizer(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         started, rate = time.perf_counter(), float(self.param_groups[0]["lr"])
         measurements, self.measurements = replicas.all_measurements(self.measurements), []
-        step = Step(self.seed, self.index, shares=len(measurements))
+        step = Step(self.seed, self.index, num_shards=len(measurements))
         self._losses.append(sum(float(measurement["loss"]) for measurement in measurements))
-        if all(bool(value.isfinite().all()) for measurement in measurements for value in measurement.values()):
+        finite = list[bool]()
+        map_tensors(lambda tensor: finite.append(bool(tensor.isfinite().all())), measurements)
+        if all(finite):
             self.health.note(self._losses[-1], rate)
             for target, change in self.estimator.updates(measurements, step, rate) if rate else ():
                 self._tally += target.add(change, step.stream("rounding", target.name, device=target.device))
@@ -70,7 +55,7 @@ class QuZOOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def finish(self, model: torch.nn.Module) -> None:
-        """Round in all that is still gathered, by this run or by one before it, so that the model is codes alone."""
+        """Round in all that is still pending, by this run or by one before it, so that the model is codes alone."""
         started = time.perf_counter()
         self._finish(self._targets)
         if not has_adapter(model):
@@ -83,18 +68,18 @@ class QuZOOptimizer(torch.optim.Optimizer):
         codes = max(1, sum(math.prod(layer.matrix.shape) for layer in layers) * len(self._losses))
         finite = [loss for loss in self._losses if math.isfinite(loss)]
         tally, self._tally, self._losses = self._tally, Tally(), []
-        shares = {"codes_changed": tally.changed / codes, "codes_clamped": tally.clamped / codes}
-        return {"loss": fmean(finite) if finite else math.nan, **shares}
+        fractions = {"codes_changed": tally.changed / codes, "codes_clamped": tally.clamped / codes}
+        return {"loss": fmean(finite) if finite else math.nan, **fractions}
 
     def _finished_after(self, steps: int) -> list[Target]:
         """From the bottom up, so that the layers above can still learn to make up for the rounding."""
-        gathering: list[Target] = [target for target in self._targets if isinstance(target, GatheredTarget)]
+        pending: list[Target] = [target for target in self._targets if isinstance(target, PendingTarget)]
         if steps >= self.total_steps:
-            return gathering
+            return pending
         remaining = 1 - steps / self.total_steps
         if remaining >= self.estimator.settling:
             return []
-        return gathering[: int(len(gathering) * (1 - remaining / self.estimator.settling))]
+        return pending[: int(len(pending) * (1 - remaining / self.estimator.settling))]
 
     def _finish(self, targets: list[Target]) -> None:
         for target in targets:
@@ -109,5 +94,6 @@ class QuZOOptimizer(torch.optim.Optimizer):
         own = state_dict.get("quzo", {})
         check_format_version(own.get("format_version"), FORMAT_VERSION, "The checkpoint's optimizer.pt")
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
-        self.health, self.seconds, self.saved_estimator = Health(**own["health"]), own["seconds"], own["estimator"]
-        self.use(self.estimator)
+        self.health, self.seconds = Health(**own["health"]), own["seconds"]
+        self.estimator.adopt(own["estimator"]["state"])
+        self._targets = list(self.estimator.targets)

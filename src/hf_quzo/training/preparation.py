@@ -9,10 +9,9 @@ from torch import nn
 from transformers import set_seed
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.estimators.selection import has_adapter
-from hf_quzo.quant import load_model, quantize
-from hf_quzo.quant.adapters import float_modules_to_save
-from hf_quzo.quant.structure import without_peft
+from hf_quzo.modeling import load_model, quantize
+from hf_quzo.modeling.adapters import float_modules_to_save
+from hf_quzo.modeling.structure import has_adapter, without_peft
 from hf_quzo.training.config import QuZOConfig
 
 

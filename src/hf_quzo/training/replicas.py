@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.estimators import Measurement
+from hf_quzo.estimators.base import Measurement, map_tensors
 from hf_quzo.quant.linear import quantized_layers
 
 Item = TypeVar("Item")
@@ -31,8 +31,7 @@ def from_each(item: Item) -> list[Item]:
 def all_measurements(own: list[Measurement]) -> list[Measurement]:
     if not are_several():
         return own
-    portable = [{name: value.cpu() for name, value in measurement.items()} for measurement in own]
-    return [measurement for part in from_each(portable) for measurement in part]
+    return [measurement for part in from_each(map_tensors(Tensor.cpu, own)) for measurement in part]
 
 
 def start_alike(model: nn.Module, device: torch.device) -> None:

@@ -10,8 +10,8 @@ from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.estimators.selection import has_adapter
-from hf_quzo.quant import adapters
+from hf_quzo.modeling import adapters
+from hf_quzo.modeling.structure import has_adapter
 from hf_quzo.repositories import copy_sentencepiece_files, outdated_weights
 from hf_quzo.storage import locked, refuse_inputs, writing_folder
 from hf_quzo.training import checkpoints, replicas
@@ -24,7 +24,7 @@ class SavingTrainer(Trainer):
         """What a subclass needs back on resuming."""
         return {}
 
-    def _resume_extras(self, manifest: dict[str, Any]) -> None:
+    def _resume_extras(self, manifest: dict[str, Any], folder: Path) -> None:
         """Called before any weight is restored."""
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +93,7 @@ class SavingTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         manifest = checkpoints.read_manifest(folder := Path(resume_from_checkpoint))
-        self._resume_extras(manifest)
+        self._resume_extras(manifest, folder)
         checkpoints.restore(self.model, folder, manifest)
 
     def _load_best_model(self) -> None:

@@ -2,24 +2,28 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer, get_scheduler
+from transformers import Trainer, TrainerCallback, get_scheduler
+from transformers.trainer_utils import has_length
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.estimators import Estimator, Loss, Step
+from hf_quzo.estimators import Estimator, Loss, Measured, Step
+from hf_quzo.estimators.base import BatchLoss
 from hf_quzo.training import replicas
-from hf_quzo.training.choice import Choice
+from hf_quzo.training.choice import choose
 from hf_quzo.training.config import HOLD_THEN_DECAY, SHARDING_REMEDY, QuZOConfig
-from hf_quzo.training.losses import measuring, sparse_lm_loss
+from hf_quzo.training.losses import IGNORED, lm_targets, measuring, sparse_lm_loss
 from hf_quzo.training.optimizer import QuZOOptimizer
 from hf_quzo.training.preparation import prepare_model
 from hf_quzo.training.saving import SavingTrainer
 from hf_quzo.training.signals import StopOnSignal
 
+_MOST_TRIALS = 100  # steps in which to look for a batch that has labels
 _NO_FOREIGN_OPTIMIZER = (
     "QuZOTrainer computes no gradients, so another optimizer would have nothing to apply. Remove `optimizers` and "
     "`optimizer_cls_and_kwargs`, and choose the schedule with lr_scheduler_type."
@@ -27,12 +31,26 @@ _NO_FOREIGN_OPTIMIZER = (
 
 
 class QuZOTrainer(SavingTrainer):
-    """Takes what `Trainer` takes, and `peft_config`. `model` may be an id, and is quantized if it is not yet.
+    """A `Trainer` that tunes a quantized model with forward passes only.
+
+    Args:
+        model: A model, which is quantized if it is not yet, or a Hub id or a path.
+        args: A `QuZOConfig`. Plain `TrainingArguments` are converted.
+        peft_config: A PEFT config, to train an adapter and leave the codes as they are.
+
+    The other arguments are `Trainer`'s, but `optimizers` and `optimizer_cls_and_kwargs` are refused.
 
     Attributes:
-        estimator: The estimator in use. With "auto" it can still change at the first batch.
+        estimator: The estimator in use. With "auto" it is settled by `choose_estimator`, which `train` calls.
         train_seconds: The time spent in steps and in the final rounding.
         model_card_scores: Scores for the model card, in place of the latest evaluation's.
+
+    Example:
+        ```python
+        trainer = QuZOTrainer("HuggingFaceTB/SmolLM2-135M", QuZOConfig("out", weights="int4"), train_dataset=data)
+        trainer.train()
+        trainer.save_model()
+        ```
     """
 
     optimizer: Any
@@ -80,17 +98,19 @@ class QuZOTrainer(SavingTrainer):
         )
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.is_distributed_loading_by_transformers:
             raise QuZOError(f"DeepSpeed, FSDP and tensor parallelism are not supported. {SHARDING_REMEDY}")
-        self._choice = Choice(self.model, args, self.train_dataset)
+        self.callback_handler.callbacks.insert(0, _AtTheEnd(self._finish_rounding))  # before any that saves the model
+        self._resumed_estimator, self._is_chosen, self._choosing_seconds = "", False, 0.0
+        self.estimator = choose(self.model, args, self._train_rows, None)
         if args.estimator != "auto" or self._has_stock_loss:
-            self._choice.check_learning_rate()
-
-    @property
-    def estimator(self) -> Estimator:
-        return self._choice.estimator
+            self._check_learning_rate()
 
     @property
     def peak_learning_rate(self) -> float:
-        return self._choice.learning_rate
+        return self.estimator.learning_rate if self.args.learning_rate is None else self.args.learning_rate
+
+    @property
+    def _train_rows(self) -> int | None:
+        return len(self.train_dataset) if has_length(self.train_dataset) else None
 
     @property
     def train_seconds(self) -> float:
@@ -101,20 +121,61 @@ class QuZOTrainer(SavingTrainer):
         own = getattr(self.compute_loss, "__func__", None) is Trainer.compute_loss
         return own and self.compute_loss_func is None and self.label_smoother is None
 
+    def choose_estimator(self) -> Estimator:
+        """Settle the next run's estimator on the first batch, and return it. Call it to plan `max_steps` by it."""
+        if not self._is_chosen:
+            started = time.perf_counter()
+            replicas.start_alike(self.model, self.args.device)
+            trials = None if self.train_dataset is None else self._first_losses
+            self.estimator = choose(self.model, self.args, self._train_rows, trials, self._resumed_estimator)
+            self._check_learning_rate()
+            self._is_chosen, self._choosing_seconds = True, time.perf_counter() - started
+        return self.estimator
+
+    def _first_losses(self) -> Iterator[tuple[Loss, Step]]:
+        loader, parts = self.get_train_dataloader(), self.args.gradient_accumulation_steps
+        with torch.random.fork_rng(devices=[]):  # the run must draw what it would have drawn
+            try:
+                batches = iter(loader)
+                for index in range(_MOST_TRIALS):
+                    samples, count = self.get_batch_samples(batches, parts, self.args.device)
+                    if not samples:
+                        return
+                    loss = self._loss_on(self.model, self._prepare_inputs(samples[0]), count, len(samples))
+                    yield loss, self._step(index, 0, len(samples))
+            finally:
+                if loader in self.accelerator.gradient_state.dataloader_references:
+                    loader.end()
+
+    def _check_learning_rate(self) -> None:
+        if self.args.learning_rate is not None:
+            self.estimator.check_learning_rate(self.args.learning_rate)
+
     def call_model_init(self, trial: Any = None) -> nn.Module:
+        self._is_chosen = False
         return prepare_model(super().call_model_init(trial), self.args, self._peft_config)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """There are no gradients: none for DDP to average, which raises without any, and none to clip."""
+        super().create_accelerator_and_postprocess()
+        self.accelerator.prepare_model = functools.partial(self.accelerator.prepare_model, evaluation_mode=True)
+        self.accelerator.clip_grad_norm_ = lambda *_, **__: None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self.optimizer = None
-        with self._signals.listening():
-            return super().train(*args, **kwargs)
+        try:
+            with self._signals.listening():
+                return super().train(*args, **kwargs)
+        finally:
+            self._resumed_estimator, self._is_chosen = "", False
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
-            replicas.start_alike(self.model, self.args.device)
-            # Afresh: the model may have been replaced or restored.
-            self._choice = Choice(self.model, self.args, self.train_dataset)
-            self.optimizer = self._optimizer = QuZOOptimizer(self.estimator, self.peak_learning_rate, self.args.seed)
+            estimator = self.choose_estimator()
+            self.optimizer = self._optimizer = QuZOOptimizer(estimator, self.peak_learning_rate, self.args.seed)
+            self._optimizer.seconds = self._choosing_seconds
+        assert self._optimizer is not None
+        self._optimizer.measurements = []  # left by a step that ran out of memory
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -128,44 +189,38 @@ class QuZOTrainer(SavingTrainer):
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        # DDP has no gradients to average, and raises without a trainable parameter.
-        self.accelerator.prepare_model = functools.partial(self.accelerator.prepare_model, evaluation_mode=True)
-        try:
-            prepared = super()._prepare_for_training(*args, **kwargs)
-        finally:
-            del self.accelerator.prepare_model
-        if getattr(self.optimizer, "optimizer", None) is not self._optimizer:
-            raise QuZOError(_NO_FOREIGN_OPTIMIZER)
-        self.optimizer.optimizer.measurements = []  # left by a step that ran out of memory
-        return prepared
-
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """Measure one micro-batch. The optimizer makes one update from all of a step's measurements."""
-        optimizer, started = self._optimizer, time.perf_counter()
-        assert optimizer is not None
+        optimizer, started, parts = self._optimizer, time.perf_counter(), self.current_gradient_accumulation_steps
+        if optimizer is None or getattr(self.optimizer, "optimizer", None) is not optimizer:
+            raise QuZOError(_NO_FOREIGN_OPTIMIZER)
         if not optimizer.measurements:
             optimizer.begin_step(self.state.global_step, self.state.max_steps)
-        micro_batches, processes = self.current_gradient_accumulation_steps, self.args.world_size
-        share = self.args.process_index * micro_batches + len(optimizer.measurements)
-        step = Step(self.args.seed, self.state.global_step, share, micro_batches * processes)
-        loss = self._loss_on(model, self._prepare_inputs(inputs), num_items_in_batch)
-        if not self._choice.is_final and not optimizer.measurements:
-            self._try_estimator(optimizer, loss, step)
+        loss = self._loss_on(model, self._prepare_inputs(inputs), num_items_in_batch, parts)
         with measuring(self.model):
-            measurement = self.estimator.measure(loss, step)
-        if "loss" not in measurement:
-            raise QuZOError(f"{type(self.estimator).__name__}.measure must return a dict that holds 'loss'.")
-        optimizer.measurements.append({name: torch.as_tensor(value) for name, value in measurement.items()})
+            found = self.estimator.measure(loss, self._step(self.state.global_step, len(optimizer.measurements), parts))
+        if not isinstance(found, Measured):
+            if "loss" not in found:
+                raise QuZOError(f"{type(self.estimator).__name__}.measure must return a dict that holds 'loss'.")
+            found = {name: torch.as_tensor(value) for name, value in found.items()}
+        optimizer.measurements.append(found)
         optimizer.seconds += time.perf_counter() - started
-        return optimizer.measurements[-1]["loss"].detach().float().to(self.args.device) * processes
+        return found["loss"].detach().float().to(self.args.device) * self.args.world_size
 
-    def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any) -> Loss:
-        """This micro-batch's part of the step's loss, as a function that can be called many times."""
-        processes, scaled = self.args.world_size, self.loss_is_scaled_for_ga
+    def _step(self, index: int, micro_batch: int, parts: int) -> Step:
+        return Step(self.args.seed, index, self.args.process_index * parts + micro_batch, parts * self.args.world_size)
+
+    def _scored_positions(self, inputs: dict[str, Any]) -> Tensor | None:
+        """The (batch, tokens) mask of the positions whose output enters the loss, if it is known without a pass."""
+        targets = lm_targets(self.model, inputs) if self._has_stock_loss else None
+        return None if targets is None else targets != IGNORED
+
+    def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any, parts: int) -> BatchLoss:
+        """One of a step's `parts` micro-batches, as a function that gives its part of the loss at every call."""
+        scaled = getattr(self, "loss_is_scaled_for_ga", None)
         if scaled is None:
             scaled = (self.model_accepts_loss_kwargs and count is not None) or self.compute_loss_func is not None
-        divisor = processes * (1 if scaled else self.current_gradient_accumulation_steps)
+        divisor = self.args.world_size * (1 if scaled else parts)
 
         def loss() -> Tensor:
             if self._has_stock_loss and (value := sparse_lm_loss(model, inputs, count if scaled else None)) is not None:
@@ -176,23 +231,7 @@ class QuZOTrainer(SavingTrainer):
                 result = self.compute_loss(model, dict(inputs), num_items_in_batch=count)
             return torch.as_tensor(result).float().mean() / divisor
 
-        return loss
-
-    def _try_estimator(self, optimizer: QuZOOptimizer, loss: Loss, step: Step) -> None:
-        provisional, targets = self.estimator, self.estimator.targets
-        self._choice.try_on(loss, step)
-        if self.estimator is not provisional:
-            optimizer.use(self.estimator)
-            optimizer.set_peak_rate(self.peak_learning_rate, self.lr_scheduler)
-        elif self.estimator.targets is not targets:
-            optimizer.retarget()
-        optimizer.begin_step(self.state.global_step, self.state.max_steps)
-
-    def _clip_grad_norm(self, model: nn.Module) -> None:
-        return None
-
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
-        return None
+        return BatchLoss(loss, self._scored_positions(inputs))
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._optimizer is not None:
@@ -202,27 +241,35 @@ class QuZOTrainer(SavingTrainer):
     def _checkpoint_extras(self) -> dict[str, Any]:
         return {"settings": self.args.step_settings}
 
-    def _resume_extras(self, manifest: dict[str, Any]) -> None:
+    def _resume_extras(self, manifest: dict[str, Any], folder: Path) -> None:
         """The checkpoint's own schedule and state would overrule another setting without a word."""
-        saved, asked = manifest.get("settings", {}), self.args.step_settings
-        for name in (name for name in saved if saved[name] != asked.get(name)):
+        asked, saved = self.args.step_settings, dict(manifest.get("settings", {}))
+        if (path := folder / "optimizer.pt").is_file():
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            name = self._resumed_estimator = state["quzo"]["estimator"]["name"]
+            used = {"estimator": name, "learning_rate": state["param_groups"][0].get("initial_lr")}
+            defaults = {"estimator": "auto" if name in ("probe", "qrge2") else name, "learning_rate": None}
+            for key, value in used.items():  # a setting may now spell out what was left to its default
+                saved[key] = value if asked[key] not in (None, "auto") else saved.get(key, defaults[key])
+            self._is_chosen &= name == self.estimator.name
+        for key in (key for key in saved if saved[key] != asked.get(key)):
             raise QuZOError(
-                f"The checkpoint was made with {name}={saved[name]!r}, not {asked.get(name)!r}. Resume with the same "
+                f"The checkpoint was made with {key}={saved[key]!r}, not {asked.get(key)!r}. Resume with the same "
                 "value, or load the checkpoint with load_model and start a new run from it."
             )
-
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._finish_rounding()
-        return super()._finalize_training(*args, **kwargs)
-
-    def _load_best_model(self) -> None:
-        super()._load_best_model()
-        self._finish_rounding()
 
     def _finish_rounding(self) -> None:
         assert self._optimizer is not None
         self._optimizer.finish(self.model)
         replicas.check_alike(self.model, "after training. Use machines of one kind")
+
+
+class _AtTheEnd(TrainerCallback):
+    def __init__(self, act: Callable[[], None]) -> None:
+        self.act = act
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.act()
 
 
 def _tokenizer_of(name: str) -> Any:

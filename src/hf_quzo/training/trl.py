@@ -2,16 +2,20 @@
 
 import copy
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.estimators import Loss
-from hf_quzo.estimators.selection import has_adapter
+from hf_quzo.estimators import Estimator
+from hf_quzo.estimators.base import BatchLoss
+from hf_quzo.modeling.structure import has_adapter
 from hf_quzo.training.config import QuZOConfig
+from hf_quzo.training.losses import IGNORED
 from hf_quzo.training.preparation import quantized
 from hf_quzo.training.saving import SavingTrainer
 from hf_quzo.training.trainer import QuZOTrainer
@@ -38,22 +42,40 @@ class _TRLTrainer(QuZOTrainer):
     _metrics: dict[str, dict[str, list[float]]]
     _total_train_tokens: int
 
-    def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any) -> Loss:
+    def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any, parts: int) -> BatchLoss:
         """TRL counts tokens and logs metrics at every call of the loss. Only a micro-batch's last call is kept."""
-        loss = super()._loss_on(model, inputs, count)
-        metrics, tokens = copy.deepcopy(self._metrics["train"]), self._total_train_tokens
+        loss, rewind = super()._loss_on(model, inputs, count, parts), self._rewinder()
 
         def counted_once() -> Tensor:
-            self._metrics["train"], self._total_train_tokens = copy.deepcopy(metrics), tokens
+            rewind()
             return loss()
 
-        return counted_once
+        return BatchLoss(counted_once, loss.scored)
+
+    def choose_estimator(self) -> Estimator:
+        rewind, estimator = self._rewinder(), super().choose_estimator()
+        rewind()
+        return estimator
+
+    def _rewinder(self) -> Callable[[], None]:
+        metrics, tokens = copy.deepcopy(self._metrics["train"]), self._total_train_tokens
+
+        def rewind() -> None:
+            self._metrics["train"], self._total_train_tokens = copy.deepcopy(metrics), tokens
+
+        return rewind
+
+    def _scored_positions(self, inputs: dict[str, Any]) -> Tensor | None:
+        if type(self).compute_loss not in (SFTTrainer.compute_loss, DPOTrainer.compute_loss) or self.compute_loss_func:
+            return None
+        labelled = inputs["labels"] != IGNORED if "labels" in inputs else inputs.get("completion_mask")
+        return None if labelled is None else nn.functional.pad(labelled.bool(), (-1, 1))
 
     def _checkpoint_extras(self) -> dict[str, Any]:
         return super()._checkpoint_extras() | {"train_tokens": self._total_train_tokens}
 
-    def _resume_extras(self, manifest: dict[str, Any]) -> None:
-        super()._resume_extras(manifest)
+    def _resume_extras(self, manifest: dict[str, Any], folder: Path) -> None:
+        super()._resume_extras(manifest, folder)
         self._total_train_tokens = manifest.get("train_tokens", 0)
 
 
@@ -82,7 +104,7 @@ class QuZOSFTTrainer(SFTTrainer, _TRLTrainer):
         super().__init__(**_arguments(SFTTrainer, QuZOSFTConfig, args, kwargs))
         score_labelled_positions(self.model)
         if type(self).compute_loss is SFTTrainer.compute_loss:
-            self._choice.check_learning_rate()
+            self._check_learning_rate()
 
 
 class QuZODPOTrainer(DPOTrainer, _TRLTrainer):
@@ -102,7 +124,7 @@ class QuZODPOTrainer(DPOTrainer, _TRLTrainer):
         for scored in filter(None, (self.model, self.ref_model)):
             score_labelled_positions(scored)
         if type(self).compute_loss is DPOTrainer.compute_loss:
-            self._choice.check_learning_rate()
+            self._check_learning_rate()
 
 
 def _frozen_copy(model: nn.Module) -> nn.Module:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from trl.trainer.utils import FusedCausalLMOutput
 
-from hf_quzo.quant.structure import has_prompt, without_peft
-from hf_quzo.scoring import STATISTICS, chunked_log_probs, hidden_and_head
+from hf_quzo.modeling.log_probs import STATISTICS, chunked_log_probs, hidden_and_head
+from hf_quzo.modeling.structure import has_prompt, without_peft
 from hf_quzo.training.losses import IGNORED
 
 _TOKEN_INPUTS = {"input_ids", "attention_mask", "position_ids"}

@@ -11,16 +11,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.modeling.attention import attention_modules
+from hf_quzo.modeling.blocks import find_blocks
+from hf_quzo.modeling.loading import skeleton
 from hf_quzo.tasks import Classification, Generation
 from hf_quzo.tasks.scorers import Encoded, Scorer, scorer_for
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import Data
-from hf_quzo.workflow.models import open_config, open_model, open_tokenizer
-from hf_quzo.workflow.scoring import encode_data, score_model
+from hf_quzo.workflow.held_out import encode_data, score_model
+from hf_quzo.workflow.opening import open_config, open_model, open_tokenizer
 
 _DEFAULTS = {"logging_steps": 1, "save_steps": 50, "save_total_limit": 2, "disable_tqdm": True, "report_to": "none"}
 # What makes a trial leave no trace, whatever the real run does.
@@ -65,7 +70,7 @@ class Job:
     def eval_batch_size(self) -> int:
         return self.settings.get("per_device_eval_batch_size") or self.config().per_device_train_batch_size
 
-    def planned_steps(self) -> int:
+    def planned_steps(self, estimator: str | None = None) -> int:
         """The user's steps or epochs. Otherwise a few epochs, within bounds that keep a first run short."""
         config = self.config()
         batches = math.ceil(len(self.train_rows) / config.per_device_train_batch_size)
@@ -74,12 +79,20 @@ class Job:
             return config.max_steps
         if "num_train_epochs" in self.settings:
             return math.ceil(config.num_train_epochs * epoch)
-        if config.estimator not in ("auto", "probe") or self.scorer.encoder.family == "seq2seq":
+        if (estimator or self.likely_estimator()) != "probe":
             return 1_000  # weight-space estimators learn one number a step
         if isinstance(self.data.task, Generation):
             return min(max(2 * epoch, 30), 250)
         classes = len(self.data.task.labels) if isinstance(self.data.task, Classification) else 0
         return min(max(4 * epoch, 60), max(250, 10 * classes))
+
+    def likely_estimator(self) -> str:
+        """The one that was asked for, or that the model's structure allows. No weight is loaded."""
+        asked = self.config().estimator
+        if asked != "auto":
+            return getattr(asked, "name", asked)
+        blocks = find_blocks(skeleton(open_config(self.model)))
+        return "probe" if blocks is not None and all(map(attention_modules, blocks)) else "qrge2"
 
     def load(self) -> Any:
         loading = {name: self.settings[name] for name in ("weights", "activations") if name in self.settings}
@@ -128,6 +141,10 @@ class TaskTrainer(QuZOTrainer):
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
         return self._objective.loss(model, inputs)
+
+    def _scored_positions(self, inputs: dict[str, Any]) -> Tensor:
+        scored = torch.zeros_like(inputs.get("decoder_input_ids", inputs["input_ids"]), dtype=torch.bool)
+        return scored.index_put_((inputs["rows"], inputs["positions"]), scored.new_ones(()))
 
     def evaluate(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> dict[str, float]:
         job = self.job

@@ -1,4 +1,4 @@
-"""Peak memory: as measured, and as foreseen from a model's config."""
+"""Peak memory: as measured, and as predicted from a model's config."""
 
 import re
 import sys
@@ -8,21 +8,20 @@ from typing import Any
 import psutil
 import torch
 
-from hf_quzo.quant.codes import grid_named
-from hf_quzo.quant.loading import default_dtype, model_class
-from hf_quzo.quant.structure import block_layers
+from hf_quzo._released import keep_released_paths
+from hf_quzo.modeling.loading import default_dtype, skeleton
+from hf_quzo.modeling.structure import block_layers
+from hf_quzo.quant.grids import grid_named
 
 WORKING_MEMORY = 200 * 2**20  # plotting, metrics, loading and what the allocator holds back
 
 
-def foreseen_peak(config: Any, weights: str | None, tokens: int, generated: int = 0) -> int:
+def predicted_peak(config: Any, weights: str | None, tokens: int, generated: int = 0) -> int:
     """For a batch of `tokens`, padding included, that may go on to generate more. On a CPU, libraries count too."""
     saved = getattr(config, "quantization_config", None) or {}
     grid = grid_named(weights or saved.get("weights", "int8"))
     size = ((None if saved else default_dtype(config)) or config.dtype or torch.float32).itemsize
-    with torch.device("meta"):
-        named = model_class(config)
-        model = named.from_config(config) if hasattr(named, "from_config") else named(config)
+    model = skeleton(config)
     shapes = [tuple(layer.weight.shape) for layer in block_layers(model).values()]  # type: ignore[arg-type]
     quantized = sum(rows * columns for rows, columns in shapes)
     floats = sum(parameter.numel() for parameter in model.parameters()) - quantized
@@ -48,3 +47,6 @@ def peak_memory_bytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+keep_released_paths(__name__)

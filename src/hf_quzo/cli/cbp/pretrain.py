@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo import blackbox
-from hf_quzo.cli import options
+from hf_quzo.cli import flags
 from hf_quzo.cli.parsing import Parser, parse_options
 from hf_quzo.tasks import TaskOptions
 
 
 def add_arguments(parser: Parser) -> None:
-    options.add_model(parser)
+    flags.add_model(parser)
     parser.add_argument(
         "--data", required=True, nargs="+", metavar="TASK", help="a file, folder or Hub id for each task"
     )
@@ -19,8 +19,8 @@ def add_arguments(parser: Parser) -> None:
         "--recipes", metavar="DIR", help="holds NAME.yaml, with its task's options, for data called NAME"
     )
     parser.add_argument("--output_dir", required=True, metavar="DIR", help="for the generator")
-    options.add_encoding(parser)
-    parser.add_argument("--weights", metavar="TYPE", help=f"{options.WEIGHTS} (int8)")
+    flags.add_encoding(parser)
+    parser.add_argument("--weights", metavar="TYPE", help=f"{flags.WEIGHTS} (int8)")
     parser.add_argument("--method", metavar="HOW", help="backprop, or forward for forward passes only (backprop)")
     parser.add_argument("--max_steps", type=int, metavar="N", help="steps of about 512 tokens (200)")
     parser.add_argument("--seed", type=int, metavar="N")
@@ -41,6 +41,6 @@ def _recipe(folder: str | None, source: str) -> TaskOptions:
         return TaskOptions()
     parser = Parser(prog="quzo cbp pretrain")
     parser.add_argument("--config")
-    options.add_encoding(parser)
-    options.add_task(parser, limits=False)
+    flags.add_encoding(parser)
+    flags.add_task(parser, limits=False)
     return TaskOptions(**parse_options(parser, ["--config", str(recipe)]))

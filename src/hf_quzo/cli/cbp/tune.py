@@ -6,14 +6,14 @@ from typing import Any
 
 from hf_quzo import blackbox
 from hf_quzo.blackbox.tuner import AUDIT_FILE
-from hf_quzo.cli import cbp, options
+from hf_quzo.cli import cbp, flags
 from hf_quzo.cli.parsing import Parser
 
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s --server URL --data FILE --output_dir DIR [options]"
     parser.epilog = "The server sees every text that it scores. With --public_data, those are public ones only."
-    options.add_data(parser)
+    flags.add_data(parser)
     add = parser.add_argument
     add("--output_dir", required=True, metavar="DIR", help="for the vector; repeat the command to resume a run")
     add("--budget", type=int, metavar="N", help="evaluations of one vector on one batch; 0 keeps z0 (600)")
@@ -28,7 +28,7 @@ def add_arguments(parser: Parser) -> None:
     add("--overwrite", action="store_true", help="replace the run in --output_dir")
     add("--quiet", action="store_true", help="print no progress and no report")
     cbp.add_backend(parser)
-    options.add_task(parser, limits=False)
+    flags.add_task(parser, limits=False)
 
 
 def run(arguments: dict[str, Any]) -> None:

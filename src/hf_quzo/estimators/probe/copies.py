@@ -13,17 +13,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hf_quzo.estimators.base import Unsupported
-from hf_quzo.quant.linear import QuantLinear, only_tokens, quantized_layers
+from hf_quzo.modeling.attention import (
+    Attention,
+    attending_with,
+    attention_modules,
+    own_attention,
+    real_tokens,
+    visible_keys,
+)
+from hf_quzo.quant.linear import QuantLinear, quantized_layers, skipping_padding
 
 KEYS_AT_ONCE = 1024
 COPIES_AT_ONCE = 512  # or three quarters of the batch's tokens, so that copies never set the peak of memory
 
 
 class Copies:
-    def __init__(self, rows: Tensor, positions: Tensor, count: int, first_block: int) -> None:
+    def __init__(self, rows: Tensor, positions: Tensor, count: int, first_block: int, blocks: nn.ModuleList) -> None:
+        self.blocks = blocks
         self.rows, self.positions, self.width, self.first_block = rows, positions, count + 1, first_block
         self.recording = False  # whether an upper block is computing the real tokens
         self.running = False  # whether it is computing the copies
@@ -40,24 +48,24 @@ class Copies:
         self._batch_shape = hidden.shape[:2]
         if index == self.first_block:
             self.hidden = self._at_copies(hidden).contiguous()
-            self.real = _attended([*args, kwargs.get("attention_mask")], hidden.shape[:2])
-        with self._intercepting_attention():
+            self.real = real_tokens([*args, kwargs.get("attention_mask")], hidden.shape[:2])
+        block, done = self.blocks[index], []
+        with attending_with(attention_modules(block), self._attention):
             self.recording = True
             output = forward(hidden, *args, **kwargs)
             self.recording = False
             if not isinstance(output, Tensor) or not self._seen:
                 raise Unsupported("the model's blocks do not use transformers' common attention interface")
             at_once = math.ceil(max(COPIES_AT_ONCE, 0.75 * self._batch_shape.numel()) / self.width)
-            done = []
             for start in range(0, len(self.rows), at_once):
-                with self._running(slice(start, start + at_once)):
+                with self._running(slice(start, start + at_once)), skipping_padding(block, None):
                     options = {name: self._at_copies(value) for name, value in kwargs.items()}
                     done.append(forward(self.hidden[self.part], *self._at_copies(args), **options))
-            self.hidden, self._seen = torch.cat(done), []
+        self.hidden, self._seen = torch.cat(done), []
         return output
 
     @contextlib.contextmanager
-    def rounding_differences(self, blocks: nn.Module) -> Iterator[None]:
+    def rounding_differences(self) -> Iterator[None]:
         """Rounding each copy's activations on its own would drown its perturbation: y_copy = y + W·Q(x_copy − x)."""
 
         def product(layer: QuantLinear, x: Tensor, rows: Tensor | None) -> Tensor:
@@ -71,7 +79,7 @@ class Copies:
             return y.flatten(0, 1)
 
         with contextlib.ExitStack() as stack:
-            for layer in quantized_layers(blocks).values():
+            for layer in quantized_layers(self.blocks[self.first_block :]).values():
                 if layer.rounds_activations:
                     stack.enter_context(layer.overridden(partial(product, layer)))
             yield
@@ -79,8 +87,12 @@ class Copies:
     @contextlib.contextmanager
     def _running(self, part: slice) -> Iterator[None]:
         self.running, self.part, self._unused = True, part, iter(self._seen)
-        with only_tokens(None):
+        try:
             yield
+        except (RuntimeError, TypeError, IndexError, ValueError) as error:  # the same block has just run the batch
+            if "memory" in str(error):
+                raise
+            raise Unsupported(f"a block cannot run copies of tokens ({type(error).__name__}: {error})") from error
         self.running, self.part, self._unused = False, slice(None), iter(())
 
     def _at_copies(self, value: Any) -> Any:
@@ -94,46 +106,17 @@ class Copies:
             return picked[:, None].expand(-1, self.width, *value.shape[2:])
         return None if isinstance(value, Cache) else value
 
-    @contextlib.contextmanager
-    def _intercepting_attention(self) -> Iterator[None]:
-        find = ALL_ATTENTION_FUNCTIONS.get_interface
-
-        def intercepted(name: str, default: Callable[..., Any]) -> Callable[..., Any]:
-            if not self.running:
-                return partial(self._record, find(name, default))
-            return partial(self._attend, find(name if name == "eager" else "sdpa", default))
-
-        ALL_ATTENTION_FUNCTIONS.get_interface = intercepted
-        try:
-            yield
-        finally:
-            del ALL_ATTENTION_FUNCTIONS.get_interface
-
-    def _record(
-        self,
-        attend: Callable[..., Any],
-        module: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Any,
-        **options: Any,
-    ) -> Any:
-        rows, positions = self.rows.to(key.device), self.positions.to(key.device)[:, None]
-        columns = torch.arange(key.shape[2], device=key.device)
-        if mask is not None and mask.ndim == 4:
-            own = mask.expand(len(key), -1, query.shape[2], -1)[rows, 0, positions[:, 0], : key.shape[2]]
-            visible = own if own.dtype == torch.bool else own == 0
-        else:
-            causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-            visible = columns <= (positions if causal else torch.full_like(positions, key.shape[2]))
-            visible = visible if mask is None else visible & mask[rows].bool()
-        self._seen.append((key, value, visible & (columns != positions)))
-        return attend(module, query, key, value, mask, **options)
+    def _attention(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+        if self.running:
+            return self._attend(own_attention(module, any_mask=True), module, query, key, value, **options), None
+        rows, positions = self.rows.to(key.device), self.positions.to(key.device)
+        others = torch.arange(key.shape[2], device=key.device) != positions[:, None]
+        self._seen.append((key, value, visible_keys(module, key, mask, rows, positions, options) & others))
+        return own_attention(module)(module, query, key, value, mask, **options)
 
     def _attend(
-        self, attend: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any
-    ) -> Any:
+        self, attend: Attention, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any
+    ) -> Tensor:
         keys, values, visible = next(self._unused)
         rows, visible = self.rows[self.part].to(key.device), visible[self.part]
         itself = torch.eye(self.width, dtype=torch.bool, device=key.device).expand(len(key), -1, -1)
@@ -143,13 +126,4 @@ class Copies:
             mask = query.new_zeros(allowed.shape).masked_fill_(~allowed, torch.finfo(query.dtype).min)
             seen = torch.cat([keys[rows[part]], key[part]], 2), torch.cat([values[rows[part]], value[part]], 2)
             outputs.append(attend(module, query[part], *seen, mask, **options)[0])
-        return torch.cat(outputs), None
-
-
-def _attended(arguments: list[Any], shape: torch.Size) -> Tensor:
-    """The tokens that see themselves under the attention mask, if there is one among a block's arguments."""
-    for mask in arguments:
-        if isinstance(mask, Tensor) and mask.ndim == 4:
-            own = mask.expand(shape[0], -1, shape[1], -1)[:, 0].diagonal(dim1=1, dim2=2).cpu()
-            return own if own.dtype == torch.bool else own == 0
-    return torch.ones(shape, dtype=torch.bool)
+        return torch.cat(outputs)

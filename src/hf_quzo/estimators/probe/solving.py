@@ -3,9 +3,14 @@
 import torch
 from torch import Tensor
 
-FLATTENING = 3.0
-LONGEST_INPUT = 2.0  # times the median
+from hf_quzo.estimators.probe.config import ProbeConfig
+
 TINY = 1e-30
+LEAST_VARIANCE = 0.01  # of the mean square, so that equal inputs are damped too
+
+
+def joined(pieces: list[Tensor], device: torch.device) -> Tensor:
+    return torch.cat([piece.to(device) for piece in pieces]) if len(pieces) > 1 else pieces[0].to(device)
 
 
 def own_slopes(gradients: Tensor, responses: Tensor, owners: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,16 +25,19 @@ def own_slopes(gradients: Tensor, responses: Tensor, owners: Tensor) -> tuple[Te
     return slopes.flatten(1), owners.bincount(minlength=len(gradients)) * responses.shape[1]
 
 
-def pooled_slopes(gradients: Tensor, responses: Tensor) -> Tensor:
-    """Each token's slopes along every copy in the batch, which measures the batch's mean Jacobian."""
+def pooled_slopes(gradients: Tensor, responses: Tensor, largest: float = ProbeConfig.largest_response) -> Tensor:
+    """Each token's slopes along every copy in the batch, which measures the batch's mean Jacobian.
+
+    μ = δ·(h_copy − mean of all copies) / ε, with each source's responses clipped to `largest` times the median.
+    """
     centred = responses - responses.mean((0, 1))
     sizes = torch.linalg.vector_norm(centred, dim=(1, 2), keepdim=True)
-    centred *= (1.5 * sizes.flatten().sort().values[len(sizes) // 2] / (sizes + TINY)).clamp(max=1)
+    centred *= (largest * sizes.flatten().sort().values[len(sizes) // 2] / (sizes + TINY)).clamp(max=1)
     return gradients @ centred.flatten(0, 1).T
 
 
-def flattened(slopes: Tensor) -> tuple[Tensor, float, float]:
-    """Damp the strongest directions, which would otherwise set the step for all.
+def flattened(slopes: Tensor, whitening: float = ProbeConfig.whitening) -> tuple[Tensor, float, float]:
+    """Damp the strongest directions, which would set the step for all: (I + whitening·SSᵀ/λ_max)⁻¹S.
 
     Returns the damped slopes, their largest curvature, and the effective number of directions before damping.
     """
@@ -37,21 +45,23 @@ def flattened(slopes: Tensor) -> tuple[Tensor, float, float]:
     top = float(strengths[-1])
     if top <= 0:
         return slopes, 0.0, 1.0
-    kept = (1 / (1 + FLATTENING * strengths.clamp(min=0) / top)).float()
+    kept = (1 / (1 + whitening * strengths.clamp(min=0) / top)).float()
     basis = vectors.float()
-    return (basis * kept) @ (basis.T @ slopes), top / (1 + FLATTENING), float(strengths.sum()) / top
+    return (basis * kept) @ (basis.T @ slopes), top / (1 + whitening), float(strengths.sum()) / top
 
 
-def ridge(inputs: Tensor, learnt: int, damping: float, centring: float) -> tuple[Tensor, Tensor]:
-    """V, the first `learnt` rows of (XXᵀ + λI)⁻¹X: input directions that move those tokens and spare the rest.
+def ridge(
+    inputs: Tensor, learnt: int, damping: float, centring: float, longest: float = ProbeConfig.longest_input
+) -> tuple[Tensor, Tensor]:
+    """V, the first `learnt` rows of (XXᵀ + λI)⁻¹X: input directions that move those tokens and preserve the rest.
 
     λ is `damping` times the inputs' mean square, or with `centring` 1 their variance. Also returns X as clipped.
     """
     norms = inputs.norm(dim=1, keepdim=True)
-    x = inputs * (LONGEST_INPUT * norms[:learnt, 0].sort().values[learnt // 2] / (norms + TINY)).clamp(max=1)
+    x = inputs * (longest * norms[:learnt, 0].sort().values[learnt // 2] / (norms + TINY)).clamp(max=1)
     gram = x @ x.T
     square = float(gram.diagonal().mean()) + TINY
     variance = float(x[:learnt].var(0).sum()) if learnt > 1 else square
-    gram.diagonal().add_(damping * square * (variance / square + 0.01) ** centring)
+    gram.diagonal().add_(damping * square * (variance / square + LEAST_VARIANCE) ** centring)
     wanted = torch.eye(len(x), learnt, device=x.device, dtype=torch.float64)
     return torch.cholesky_solve(wanted, torch.linalg.cholesky(gram.double())).T.float() @ x, x

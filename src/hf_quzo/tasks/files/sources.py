@@ -8,7 +8,7 @@ from typing import Any
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks.cells import Row, listed
-from hf_quzo.tasks.files.formats import FORMATS, read_table
+from hf_quzo.tasks.files.dispatch import FORMATS, read_table
 from hf_quzo.tasks.files.packing import suffix_of
 from hf_quzo.tasks.files.table import MAX_ROWS, Table, check_size, table_from_records
 

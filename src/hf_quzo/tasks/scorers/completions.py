@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.scoring import generate_greedily, token_log_probs
+from hf_quzo.modeling.log_probs import generate_greedily, token_log_probs
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.metrics import Prediction
 from hf_quzo.tasks.scorers.encoding import Encoder

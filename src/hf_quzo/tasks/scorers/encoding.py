@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.tasks.scorers.tokens import TextTokenizer
+from hf_quzo.tasks.scorers.plain_text import TextTokenizer
 from hf_quzo.tasks.task import UnusableRow
 from hf_quzo.tasks.template import MASK, Prompt
 

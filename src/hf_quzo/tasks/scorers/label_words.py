@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.scoring import logits_at
+from hf_quzo.modeling.log_probs import logits_at
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.metrics import Prediction

@@ -106,5 +106,5 @@ def on_device(batch: Batch, model: Any) -> Batch:
 
 
 def scored_tokens(batch: Batch) -> tuple[Batch, Tensor, Tensor]:
-    """The arguments that `hf_quzo.scoring` takes after the model."""
+    """The arguments that `hf_quzo.modeling.log_probs` takes after the model."""
     return {name: batch[name] for name in _MODEL_INPUTS if name in batch}, batch["rows"], batch["positions"]

@@ -1,5 +1,6 @@
 """One run from start to finish: score, tune, save, reload, score again and report."""
 
+import contextlib
 import gc
 import math
 from dataclasses import asdict
@@ -12,13 +13,13 @@ from hf_quzo.tasks.metrics import Scores, compare
 from hf_quzo.training.checkpoints import DamagedCheckpoint, latest_whole
 from hf_quzo.training.model_card import write_model_card
 from hf_quzo.workflow.console import Console, duration, without_library_bars
+from hf_quzo.workflow.held_out import score_model
 from hf_quzo.workflow.job import Job, TaskTrainer
 from hf_quzo.workflow.memory import peak_memory_bytes
-from hf_quzo.workflow.models import open_model
+from hf_quzo.workflow.opening import open_model
 from hf_quzo.workflow.output import PLOT_FILE, RESULTS_FILE, RunFolder
 from hf_quzo.workflow.plot import plot_run
 from hf_quzo.workflow.progress import ProgressBar, TimeLimit
-from hf_quzo.workflow.scoring import score_model
 
 _RESULTS_VERSION = 1
 _TIME_MARGIN = 0.9  # steps vary, and the final rounding takes time too
@@ -27,10 +28,18 @@ _TIME_MARGIN = 0.9  # steps vary, and the final rounding takes time too
 @without_library_bars()
 def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Console) -> dict[str, Any]:
     seconds = math.inf if max_minutes is None else 60 * max_minutes
-    folder.begin(folder.record.get("steps") or _fit_steps(job, seconds, console))
-    model = job.load()
-    before = _score_before(job, model, folder, console)
-    trainer = _train(job, model, folder, seconds, console)
+    step_seconds = 0.0 if max_minutes is None or "steps" in folder.record else job.seconds_per_step(seconds / 10)
+    gc.collect()
+    bar, limit = ProgressBar(console), TimeLimit(seconds, folder)
+    trainer = job.trainer(job.load(), job.config(folder.path), [bar, limit])
+    planned = folder.record.get("steps") or job.planned_steps(trainer.choose_estimator().name)
+    trainer.args.max_steps = _fit_steps(planned, step_seconds, seconds, console)
+    folder.begin(trainer.args.max_steps)
+    before = _score_before(job, trainer.model, folder, console)
+    if checkpoint := trainer.args.resume_from_checkpoint or _last_checkpoint(folder, console):
+        console.say(f"Resuming  from {checkpoint}")
+    with contextlib.closing(bar):
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
 
     with folder.replacing_the_run() as draft:
         trainer.save_model(draft, _internal_call=True)  # the flag holds a push back until the scores are in
@@ -51,13 +60,10 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
     return results
 
 
-def _fit_steps(job: Job, seconds: float, console: Console) -> int:
+def _fit_steps(planned: int, step: float, seconds: float, console: Console) -> int:
     """The rate decays over the run, so a shorter plan ends better than a longer one that is cut off."""
-    planned = job.planned_steps()
-    if math.isinf(seconds):
+    if not step:
         return planned
-    step = job.seconds_per_step(patience=seconds / 10)
-    gc.collect()
     steps = max(1, min(planned, int(_TIME_MARGIN * seconds / step)))
     console.say(f"Time      a step takes {step:.2f} s, so {steps} of {planned} steps fit in {duration(seconds)}")
     return steps
@@ -71,20 +77,6 @@ def _score_before(job: Job, model: Any, folder: RunFolder, console: Console) -> 
 
 def _score(job: Job, model: Any, console: Console, title: str) -> Scores:
     return score_model(model, job.data.task, job.scorer, job.held_out_rows, job.eval_batch_size, console, title)
-
-
-def _train(job: Job, model: Any, folder: RunFolder, seconds: float, console: Console) -> TaskTrainer:
-    bar = ProgressBar(console)
-    config = job.config(folder.path, max_steps=folder.record["steps"])
-    trainer = job.trainer(model, config, [bar, TimeLimit(seconds, folder)])
-    checkpoint = config.resume_from_checkpoint or _last_checkpoint(folder, console)
-    if checkpoint:
-        console.say(f"Resuming  from {checkpoint}")
-    try:
-        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-    finally:
-        bar.close()
-    return trainer
 
 
 def _last_checkpoint(folder: RunFolder, console: Console) -> Path | None:

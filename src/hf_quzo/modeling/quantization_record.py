@@ -6,7 +6,7 @@ from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_quzo.errors import QuZOError, check_format_version
-from hf_quzo.quant.codes import grid_named
+from hf_quzo.quant.grids import grid_named
 
 METHOD = "quzo"
 FORMAT_VERSION = 1

@@ -1,4 +1,4 @@
-"""Finds a model's blocks, and takes over the one pass through them that the loss depends on."""
+"""Takes over the one pass through the blocks that the loss depends on, so that autograd never enters a block."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,24 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_quzo import scoring
-from hf_quzo.estimators.base import Loss, Unsupported
+from hf_quzo.estimators.base import BatchLoss, Loss, Unsupported
+from hf_quzo.modeling.structure import replaced
 from hf_quzo.quant.randomness import Stream
-from hf_quzo.quant.structure import body_of, without_peft
 
 # (index of the block, its own forward, hidden states, *its other arguments) to hidden states
 BlockRunner = Callable[..., Tensor]
-
-
-def find_blocks(model: nn.Module) -> nn.ModuleList:
-    config = getattr(without_peft(model), "config", None)
-    if config is None or config.is_encoder_decoder:
-        raise Unsupported("the model is not a causal or a masked transformers model")
-    depth = getattr(config.get_text_config(), "num_hidden_layers", None)
-    stacks = [part for part in body_of(model).modules() if isinstance(part, nn.ModuleList) and len(part) == depth]
-    if not stacks:
-        raise Unsupported("the model's blocks are not one stack")
-    return max(stacks, key=lambda stack: sum(1 for _ in stack.modules()))
 
 
 @contextlib.contextmanager
@@ -52,37 +40,34 @@ def taken_over(blocks: nn.ModuleList, run: BlockRunner) -> Iterator[list[Tensor]
 
     with contextlib.ExitStack() as stack:
         for index, block in enumerate(blocks):
-            stack.enter_context(scoring.replaced_forward(block, partial(forward, index, block.forward)))
+            stack.enter_context(replaced(block, "forward", partial(forward, index, block.forward)))
         stack.enter_context(torch.enable_grad())
         yield leaves
 
 
-def gradients(value: Tensor, leaves: list[Tensor], others: list[Tensor]) -> tuple[Tensor, ...]:
+def gradients(loss: Loss, leaves: list[Tensor], others: Callable[[], list[Tensor]]) -> tuple[Tensor, ...]:
+    """Compute the loss. Returns it, its gradient at the last block's output, and those at the `others` that it made."""
+    try:
+        value = loss()
+    except RuntimeError as error:
+        if "requires grad" not in str(error):
+            raise
+        raise Unsupported(f"the loss leaves torch ({type(error).__name__}: {error})") from error
     if not leaves or not value.requires_grad:
         raise Unsupported("the loss is not a differentiable function of the model's output")
-    return torch.autograd.grad(value, [*leaves, *others], materialize_grads=True)
-
-
-class _Announced(Exception):
-    def __init__(self, scored: Tensor) -> None:
-        self.scored = scored
+    return value.detach().float(), *torch.autograd.grad(value, [*leaves, *others()], materialize_grads=True)
 
 
 def locate_scored(blocks: nn.ModuleList, loss: Loss) -> Tensor:
     """A (batch, tokens) mask of the positions whose output enters the loss. No block is computed.
 
-    A loss from `hf_quzo.scoring` announces them. Any other is differentiated once with noise for the blocks' output.
+    Unless the loss knows them, it is differentiated once with noise for the blocks' output.
     """
+    if isinstance(loss, BatchLoss) and loss.scored is not None:
+        return loss.scored.cpu()
 
     def skip(index: int, _own: Any, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-        if (positions := scoring.scored_positions()) is not None:
-            scored = torch.zeros(hidden.shape[:2], dtype=torch.bool)
-            scored[tuple(part.cpu() for part in positions)] = True
-            raise _Announced(scored)
         return Stream("locate", device=hidden.device).normal(hidden.shape).to(hidden) if index == 0 else hidden
 
-    try:
-        with taken_over(blocks, skip) as leaves:
-            return gradients(loss(), leaves, [])[0].ne(0).any(2).cpu()
-    except _Announced as announcement:
-        return announcement.scored
+    with taken_over(blocks, skip) as leaves:
+        return gradients(loss, leaves, list)[1].ne(0).any(2).cpu()

@@ -7,7 +7,7 @@ from hf_quzo.repositories import copy_sentencepiece_files
 from hf_quzo.storage import LOCK, STAGING, locked, recover, writing_folder
 from hf_quzo.tasks import save_task
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.models import model_name, open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.opening import model_name, open_model, open_tokenizer, saved_task
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -23,7 +23,7 @@ def export(model: str | Path, output_dir: str | Path, *, dtype: str | None = Non
             raise QuZOError(f"{folder} is not empty. Give a new folder as --output_dir.")
         task, tokenizer = saved_task(model), open_tokenizer(model)
 
-        from hf_quzo.quant import export_model
+        from hf_quzo.formats import export_model
 
         with writing_folder(folder) as draft:
             export_model(open_model(model, use_cpu=True), draft, dtype=dtype)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.quant.layers import as_rows, float_layer
+from hf_quzo.modeling.layers import as_rows, float_layer
+from hf_quzo.modeling.merge import check_mergeable, merged_float_layer
+from hf_quzo.modeling.structure import is_peft, without_peft
 from hf_quzo.quant.linear import QuantLinear
-from hf_quzo.quant.merge import check_mergeable, merged_float_layer
-from hf_quzo.quant.structure import is_peft, without_peft
 from hf_quzo.repositories import ADAPTER_CONFIG, holds_our_model, outdated_weights
 from hf_quzo.storage import refuse_inputs, writing_folder
 

@@ -10,10 +10,10 @@ import transformers
 from transformers import AutoConfig, GenerationConfig
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.quant import adapters
-from hf_quzo.quant.convert import quantize
-from hf_quzo.quant.files import lazy_tensors
-from hf_quzo.quant.format import METHOD, QuantizationRecord, check_activations
+from hf_quzo.modeling import adapters
+from hf_quzo.modeling.convert import quantize
+from hf_quzo.modeling.quantization_record import METHOD, QuantizationRecord, check_activations
+from hf_quzo.modeling.weight_files import lazy_tensors
 from hf_quzo.repositories import HUB_OPTIONS, commit_of, explaining, find_optional_file
 
 _OTHER_ROUTES = {"config", "gguf_file", "state_dict", "trust_remote_code", "variant"}
@@ -117,3 +117,10 @@ def model_class(config: Any) -> Any:
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         return transformers.AutoModelForMaskedLM
     return transformers.AutoModelForCausalLM
+
+
+def skeleton(config: Any) -> Any:
+    """The model without its weights."""
+    with torch.device("meta"):
+        named = model_class(config)
+        return named.from_config(config) if hasattr(named, "from_config") else named(config)

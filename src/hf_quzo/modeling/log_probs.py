@@ -1,30 +1,22 @@
 """Logits and log-probabilities at chosen positions, without projecting the others onto the vocabulary."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.quant.linear import only_tokens
-from hf_quzo.quant.structure import body_of, has_prompt, without_peft
+from hf_quzo.modeling.structure import has_prompt, replaced, top_stack_of, without_peft
+from hf_quzo.quant.linear import skipping_padding
 
 LOGITS_AT_ONCE = 2**21
 STATISTICS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
 _TOKEN_ARGUMENTS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
 Head = Callable[[Tensor], Tensor]
-
-_scored: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("scored", default=None)
-
-
-def scored_positions() -> tuple[Tensor, Tensor] | None:
-    """While one of the functions here runs a model's body: the rows and positions that it will score."""
-    return _scored.get()
 
 
 def logits_at(model: nn.Module, inputs: Mapping[str, Tensor], rows: Tensor, positions: Tensor) -> Tensor:
@@ -81,21 +73,22 @@ def hidden_and_head(
     """Run the body once. Returns its output at the positions, and the function from such rows to fp32 logits."""
     inner = without_peft(model)
     two_stacks = inner.config.is_encoder_decoder
-    body = inner.get_decoder() if two_stacks else body_of(model)
+    body = top_stack_of(model)
     if body is inner:
         raise QuZOError(f"{type(inner).__name__} has no separate body and head. Load it as a language model.")
     device = inner.get_input_embeddings().weight.device
     arguments: dict[str, Any] = {key: value.to(device) for key, value in inputs.items()}
     if "use_cache" in inspect.signature(body.forward).parameters:
         arguments["use_cache"] = False
-    padding = None if two_stacks or has_prompt(model) else arguments.get("attention_mask")
-    announcement = _scored.set((rows, positions))
-    try:
-        with only_tokens(padding), _stopping_after(body) as outputs:
-            model(**arguments)
-    finally:
-        _scored.reset(announcement)
-    output = outputs[0]
+    padding, outputs = None if two_stacks or has_prompt(model) else arguments.get("attention_mask"), []
+
+    def keep_from_the_head(_body: nn.Module, _inputs: Any, output: Any) -> Any:
+        outputs.append(output)
+        return type(output)(last_hidden_state=output.last_hidden_state[:, :0].detach())
+
+    with skipping_padding(body, padding), body.register_forward_hook(keep_from_the_head):
+        model(**arguments)
+    output = outputs.pop()
     length = next(arguments[name] for name in _TOKEN_ARGUMENTS if name in arguments).shape[1]
     hidden = output.last_hidden_state[:, -length:]  # past any virtual tokens
     template = type(output)
@@ -111,42 +104,15 @@ def hidden_and_head(
     return hidden[rows.to(hidden.device), positions.to(hidden.device)], head
 
 
-@contextlib.contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Restores whatever was there, which may be accelerate's own wrapper."""
-    previous = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        if previous is None:
-            del module.forward
-        else:
-            module.forward = previous
-
-
-class _BodyDone(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def _stopping_after(body: nn.Module) -> Iterator[list[Any]]:
-    outputs: list[Any] = []
-
-    def stop(_module: nn.Module, _inputs: Any, output: Any) -> None:
-        outputs.append(output)
-        raise _BodyDone
-
-    with body.register_forward_hook(stop), contextlib.suppress(_BodyDone):
-        yield outputs
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+    return replaced(module, "forward", forward)
 
 
 def generate_greedily(model: Any, **options: Any) -> Tensor:
     """`model.generate` without the penalties, bans and sampling of its generation_config.json."""
     inner = without_peft(model)
     own = inner.generation_config
-    inner.generation_config = type(own)(**{name: getattr(own, name, None) for name in _SPECIAL_TOKENS})
-    try:
+    with replaced(
+        inner, "generation_config", type(own)(**{name: getattr(own, name, None) for name in _SPECIAL_TOKENS})
+    ):
         return model.generate(do_sample=False, num_beams=1, use_cache=True, **options)
-    finally:
-        inner.generation_config = own

@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 from torch import nn
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.quant import plugin
-from hf_quzo.quant.codes import grid_named
-from hf_quzo.quant.format import METHOD, check_activations
-from hf_quzo.quant.layers import float_layer, quantize_layer
+from hf_quzo.modeling import plugin
+from hf_quzo.modeling.layers import float_layer, quantize_layer
+from hf_quzo.modeling.quantization_record import METHOD, check_activations
+from hf_quzo.modeling.structure import block_layers, body_of, replace_module, untie_if_apart, without_peft
+from hf_quzo.quant.grids import grid_named
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
-from hf_quzo.quant.structure import block_layers, body_of, replace_module, untie_if_apart, without_peft
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -11,11 +11,11 @@ import transformers
 from torch import nn
 
 from hf_quzo.errors import QuZOError, check_format_version
-from hf_quzo.quant import plugin
-from hf_quzo.quant.files import open_weights
-from hf_quzo.quant.layers import float_layer
+from hf_quzo.modeling import plugin
+from hf_quzo.modeling.layers import float_layer
+from hf_quzo.modeling.structure import body_of, plain_name, replace_module, without_peft
+from hf_quzo.modeling.weight_files import open_weights
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
-from hf_quzo.quant.structure import body_of, plain_name, replace_module, without_peft
 from hf_quzo.repositories import ADAPTER_CONFIG, BASE_FOLDER, BASE_RECORD, commit_of, find_file, find_optional_file
 
 RECORD_NAME = BASE_RECORD

@@ -9,11 +9,12 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_quzo.errors import QuZOError, UntrainedHeadError
-from hf_quzo.quant.codes import Codes, grid_named
-from hf_quzo.quant.format import METHOD, QuantizationRecord
-from hf_quzo.quant.layers import as_rows, quantize_layer, set_activations
+from hf_quzo.modeling.layers import as_rows, quantize_layer, set_activations
+from hf_quzo.modeling.quantization_record import METHOD, QuantizationRecord
+from hf_quzo.modeling.structure import block_layers, body_of, is_float_linear, plain_name, replace_module
+from hf_quzo.quant.grids import grid_named
+from hf_quzo.quant.layouts.quanto import Codes
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
-from hf_quzo.quant.structure import block_layers, body_of, is_float_linear, plain_name, replace_module
 from hf_quzo.repositories import TASK_FILE, find_optional_file
 
 logger = logging.getLogger(__name__)

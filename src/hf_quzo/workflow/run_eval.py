@@ -9,10 +9,10 @@ from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import adjusted, only_adjusts, prepare_evaluation, take_task_options
-from hf_quzo.workflow.models import choose_batch_size, model_name, open_model, open_tokenizer, saved_task
-from hf_quzo.workflow.prediction import check_not_input
+from hf_quzo.workflow.opening import choose_batch_size, model_name, open_model, open_tokenizer, saved_task
 from hf_quzo.workflow.preview import describe
 from hf_quzo.workflow.report import report_scores
+from hf_quzo.workflow.run_predict import check_not_input
 
 
 def evaluate(
@@ -44,7 +44,7 @@ def evaluate(
 
     # Only now, so that a mistake in the data does not wait for torch to load.
     from hf_quzo.tasks.scorers import scorer_for
-    from hf_quzo.workflow.scoring import encode_data, score_model
+    from hf_quzo.workflow.held_out import encode_data, score_model
 
     loaded = open_model(model, weights=weights, activations=activations)
     scorer = scorer_for(rows.task, open_tokenizer(model), loaded.config)

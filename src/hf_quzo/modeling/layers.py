@@ -5,9 +5,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.modeling.quantization_record import check_activations
 from hf_quzo.quant import matmul
-from hf_quzo.quant.codes import Codes, Grid
-from hf_quzo.quant.format import check_activations
+from hf_quzo.quant.grids import Grid
+from hf_quzo.quant.layouts.quanto import Codes
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
 
 NARROWEST_INT8_INPUT = 256  # below this, rounding the activations costs about what it saves
@@ -36,7 +37,7 @@ def float_layer(layer: QuantLinear, dtype: torch.dtype | None = None) -> nn.Line
 def set_activations(model: nn.Module, activations: str | None) -> str:
     """Give every quantized layer int8 or float activations, and return which. "auto" takes int8 where it is faster."""
     activations, layers = check_activations(activations), list(quantized_layers(model).values())
-    eligible = [layer for layer in layers if matmul.takes_int8_activations(layer.matrix)]
+    eligible = [layer for layer in layers if layer.matrix.takes_int8_activations]
     if activations == "int8" and not eligible:
         raise QuZOError(
             f"int8 activations need int8, int4 or int2 weights and layer widths that are multiples of {matmul.BLOCK}. "

@@ -21,7 +21,7 @@ def model_name(model: str | Path) -> str:
 def open_model(model: str, *, use_cpu: bool = False, **loading: Any) -> Any:
     import torch
 
-    from hf_quzo.quant import load_model
+    from hf_quzo.modeling import load_model
 
     with explaining(model), without_library_bars():
         loaded = load_model(model, **loading)

@@ -5,9 +5,9 @@ from typing import Any
 
 from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console, duration, gibibytes
-from hf_quzo.workflow.models import model_name, open_config
-from hf_quzo.workflow.prediction import check_not_input
-from hf_quzo.workflow.training import read_job
+from hf_quzo.workflow.opening import model_name, open_config
+from hf_quzo.workflow.run_predict import check_not_input
+from hf_quzo.workflow.run_train import read_job
 
 USUAL_LENGTH = 64  # tokens a row, when there is no data to say
 
@@ -32,7 +32,7 @@ def estimate(
     rows, settings = read_job(data, eval_data, task_file, shots, options) if data is not None else (None, options)
 
     from hf_quzo.workflow.job import Job, make_config
-    from hf_quzo.workflow.memory import foreseen_peak
+    from hf_quzo.workflow.memory import predicted_peak
 
     if rows is None:
         length, sequences = settings.pop("max_length", USUAL_LENGTH), 1.0
@@ -48,7 +48,7 @@ def estimate(
     config = make_config(settings)
     batch = round(config.per_device_train_batch_size * sequences)
     generated = batch * getattr(rows and rows.task, "max_new_tokens", 0)
-    peak = foreseen_peak(open_config(model), config.weights, batch * length, generated)
+    peak = predicted_peak(open_config(model), config.weights, batch * length, generated)
     results: dict[str, Any] = {"peak_memory_bytes": peak}
     console.say(f"Memory    about {gibibytes(peak)} for {batch} sequences of {length} tokens")
     if job is None:

@@ -7,43 +7,33 @@ from torch import nn
 
 from hf_quzo.estimators import selection
 from hf_quzo.estimators.base import Settings, Unsupported
+from hf_quzo.estimators.probe.config import ProbeConfig
 from hf_quzo.estimators.targets import LoraTarget, Target
-from hf_quzo.quant.linear import QuantLinear
-from hf_quzo.quant.structure import body_of, without_peft
+from hf_quzo.modeling.structure import body_of, has_adapter, without_peft
 
-PENDING_RANK = 32
 # A key acts almost wholly through other tokens, which copies cannot show.
 _KEYS = (".k_proj", ".key", ".k_lin")
 _LORA_MATRIX = re.compile(r"(.*)\.lora_[AB]\.([^.]+)\.weight")
 
 
-def residual_writers(blocks: nn.ModuleList, width: int) -> set[nn.Module]:
-    """The last layer of each attention and MLP, whose output is added to the residual stream."""
-    writers: set[nn.Module] = set()
-    for part in (part for block in blocks for part in block.children()):
-        fitting = [layer for layer in part.modules() if isinstance(layer, QuantLinear) and layer.out_features == width]
-        writers.update(fitting[-1:])
-    return writers | {wrapper for wrapper in blocks.modules() if wrapper._modules.get("base_layer") in writers}
-
-
 def probed_targets(
-    model: nn.Module, blocks: nn.ModuleList, writers: set[nn.Module], settings: Settings, depth: float
+    model: nn.Module, blocks: nn.ModuleList, writers: set[nn.Module], settings: Settings, config: ProbeConfig
 ) -> list[Target]:
-    """Bottom up. Unless `target_modules` says otherwise, the writers in the top `depth` share of the blocks."""
-    in_blocks, upper = set(blocks.modules()), set(blocks[int(len(blocks) * (1 - depth)) :].modules())
+    """Bottom up. Unless `target_modules` says otherwise, the writers in the top `config.depth` of the blocks."""
+    in_blocks, upper = set(blocks.modules()), set(blocks[int(len(blocks) * (1 - config.depth)) :].modules())
 
     def usual(layers: dict[str, Any]) -> dict[str, Any]:
         high = {name: layer for name, layer in layers.items() if layer in upper and not name.endswith(_KEYS)} or layers
         return {name: layer for name, layer in high.items() if layer in writers} or high
 
-    if selection.has_adapter(model):
+    if has_adapter(model):
         adapters = _lora_targets(model, in_blocks)
         return [adapters[name] for name in usual({name: target.module for name, target in adapters.items()})]
     layers = selection.chosen_layers(model, settings.target_modules)
     layers = usual(layers) if settings.target_modules is None else layers
     if not set(layers.values()) <= in_blocks:
         raise Unsupported("some of the layers to tune lie outside the model's main stack of blocks")
-    return selection.layer_targets(model, layers, settings.pending_rank, settings.seed, PENDING_RANK)
+    return selection.layer_targets(model, layers, settings.pending_rank, settings.seed, config.pending_rank)
 
 
 def head_targets(model: nn.Module) -> list[Target]:

@@ -1,6 +1,8 @@
 """Where things are in a transformers model, with or without a PEFT wrapper."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -16,6 +18,10 @@ def is_peft(model: nn.Module) -> bool:
     return hasattr(type(model), "get_base_model")
 
 
+def has_adapter(model: nn.Module) -> bool:
+    return is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
 def has_prompt(model: Any) -> bool:
     """Whether the adapter is virtual tokens or a prefix, rather than weights."""
     return is_peft(model) and model.active_peft_config.is_prompt_learning
@@ -29,6 +35,25 @@ def body_of(model: nn.Module) -> nn.Module:
     """The part below the task's head. It is the whole model for T5 and for plain torch modules."""
     model = without_peft(model)
     return getattr(model, "base_model", model)
+
+
+def top_stack_of(model: nn.Module) -> nn.Module:
+    """The part whose output the head reads: the decoder where there is one, and otherwise the body."""
+    decoder = getattr(body_of(model), "decoder", None)
+    return decoder if isinstance(decoder, nn.Module) and hasattr(decoder, "config") else body_of(model)
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute of one object. What was there comes back, which for `forward` may be accelerate's wrapper."""
+    own = vars(owner)
+    previous = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(previous)
 
 
 def plain_name(name: str) -> str:

@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.quant.codes import Codes
-from hf_quzo.quant.layers import float_layer
+from hf_quzo.modeling.layers import float_layer
+from hf_quzo.modeling.structure import is_peft, replace_module, untie_if_apart, without_peft
+from hf_quzo.quant.layouts.base import requantize
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.randomness import Stream
-from hf_quzo.quant.structure import is_peft, replace_module, untie_if_apart, without_peft
 
 
 def merged_float_layer(wrapper: Any) -> nn.Linear:
@@ -60,18 +60,3 @@ def merge_adapter(model: Any) -> Any:
     vars(plain).pop("peft_config", None)
     untie_if_apart(plain)
     return plain
-
-
-def requantize(codes: Codes, weight: Tensor, stream: Stream) -> None:
-    """Store `weight` without bias. A group keeps its grid unless it no longer fits."""
-    grid = codes.grid
-    for rows in codes.tiles():
-        values = weight[rows].reshape(-1, codes.group_size)
-        levels = codes.to_levels(rows, values)
-        # Half a step of overhang is let through: clamping it loses less than moving every code of the group.
-        outside = (levels < grid.low - 0.5) | (levels > grid.high + 0.5)
-        codes.fit_range(rows, values, where=outside.any(1, keepdim=True))
-        levels = codes.to_levels(rows, values)
-        nearest = levels if grid.name == "float8" else levels.round()
-        rounded = grid.round(nearest, levels - nearest, stream.uniform(levels.shape))
-        codes.write(rows, rounded.clamp_(grid.low, grid.high))

@@ -15,7 +15,7 @@ from hf_quzo.tasks.files import Source, format_of
 from hf_quzo.tasks.files.sources import split_files
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import adjusted, count_reasons, rows_to_score
-from hf_quzo.workflow.models import choose_batch_size, model_name, open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.opening import choose_batch_size, model_name, open_model, open_tokenizer, saved_task
 from hf_quzo.workflow.output import RUN_FILES, WEIGHTS_FILES
 from hf_quzo.workflow.preview import losses
 

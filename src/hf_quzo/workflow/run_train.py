@@ -12,7 +12,7 @@ from hf_quzo.tasks import Task
 from hf_quzo.tasks.files import Source
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import Data, prepare_training, take_task_options
-from hf_quzo.workflow.models import model_name, saved_task
+from hf_quzo.workflow.opening import model_name, saved_task
 from hf_quzo.workflow.output import RunFolder
 from hf_quzo.workflow.preview import describe
 from hf_quzo.workflow.report import report_run
@@ -55,7 +55,7 @@ def train(
 
         # Only now, so that a mistake in the data does not wait for torch to load.
         from hf_quzo.workflow.job import Job
-        from hf_quzo.workflow.tuning import tune
+        from hf_quzo.workflow.stages import tune
 
         job = Job.prepare(model, rows, settings, peft)
         console.say(describe(rows, in_full=dry_run))

@@ -1,0 +1,148 @@
+"""`ProbeConfig`: every tuned number of `probe`, and its three presets."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hf_quzo.errors import QuZOError
+
+TEXT_TOKENS_A_ROW = 3  # scored ones, on average, from which the text preset applies
+
+
+@dataclass(frozen=True)
+class ProbeConfig:
+    """The settings of `probe`. The defaults are the `labels` preset: a causal model scored at a token or two a row.
+
+    Counts are for a whole step, so that accumulation and more processes cost no more memory. `QuZOConfig`'s
+    `perturbation_scale`, `num_perturbations` and `pending_rank` overrule the fields of the same meaning.
+
+    Args:
+        depth: The fraction of the blocks that is tuned, from the top.
+        pending_rank: The rank in which updates accumulate on a coarse grid.
+        copies: Perturbed copies of each copied token.
+        epsilon: A perturbation's size, relative to the RMS of its layer's output.
+        half_precision_epsilon: The same in half precision, where a smaller one is lost in rounding.
+        noise_groups: The layers that write to the residual stream form this many stretches, each with one ξ.
+        calibration_tokens: The tokens on which each layer's sensitivity is measured, once.
+        largest_gain: The most by which an insensitive layer's perturbation is enlarged.
+        weakest_direct_path: A layer that passes less of its output on unchanged gets no direct estimate.
+        max_learnt: The most scored tokens that an update is for.
+        min_sources: The fewest tokens that are copied. Scarce ones are taken several times.
+        max_sources: The most.
+        tokens_per_source: Between those bounds, one token is copied for this many in the batch.
+        counts_padding: Whether that count includes what follows a row's last scored token.
+        anchors: Unscored tokens whose outputs the update should preserve.
+        own_weight: The fraction of the target decrease in loss that the estimate from a token's own copies aims at.
+        pooled_weight: The same for the estimate from all the batch's copies.
+        direct_weight: The same for the estimate along the residual stream.
+        longest_step: The limit on each estimate's step, relative to a layer's output, at a learning rate of 1.
+        step_grows_from: If set, that limit holds for a token with this many copies, and goes with their square root.
+        whitening: How much the strongest direction of the pooled and direct estimates is damped.
+        largest_response: Responses are clipped to this many times their median before they are pooled.
+        damping: The ridge's λ for each effective direction of the gradients, relative to the inputs' size.
+        extra_damping: A part of λ that does not grow with those directions.
+        damped_tokens: λ grows with the number of learnt tokens, between these bounds.
+        centring: How far λ follows the inputs' variance (1) rather than their mean square (0).
+        longest_input: Inputs are clipped to this many times their median norm.
+        few_rows: With the first number of training rows or fewer, the next two fields apply in full. They fade as one
+            over the rows, and end at the second.
+        few_rows_damping: What `extra_damping` becomes, so that a few rows are not fitted by features besides the label.
+        few_rows_stretch: How much longer steps become to make up for that.
+        head_weight: The fraction of the target decrease that a new task head aims at.
+        head_damping: The head's λ.
+        head_memory: Recent inputs of the head whose outputs its update preserves.
+        longest_head_step: The limit on the step of a head's hidden layer, relative to its output.
+
+    Example:
+        >>> from hf_quzo.estimators import Probe
+        >>> estimator = Probe(ProbeConfig.preset("text", depth=1.0))  # for QuZOConfig(estimator=estimator)
+    """
+
+    depth: float = 0.5
+    pending_rank: int = 32
+    copies: int = 16
+    epsilon: float = 0.01
+    half_precision_epsilon: float = 0.03
+    noise_groups: int = 2
+    calibration_tokens: int = 4
+    largest_gain: float = 2.0
+    weakest_direct_path: float = 0.3
+
+    max_learnt: int = 384
+    min_sources: int = 16
+    max_sources: int = 128
+    tokens_per_source: int = 24
+    counts_padding: bool = True
+    anchors: int = 64
+
+    own_weight: float = 1.5
+    pooled_weight: float = 0.3
+    direct_weight: float = 0.2
+    longest_step: float = 0.06
+    step_grows_from: int | None = None
+    whitening: float = 3.0
+    largest_response: float = 1.5
+
+    damping: float = 0.25
+    extra_damping: float = 0.0
+    damped_tokens: tuple[int, int] = (16, 128)
+    centring: float = 0.7
+    longest_input: float = 2.0
+    few_rows: tuple[int, int] = (32, 1000)
+    few_rows_damping: float = 0.0
+    few_rows_stretch: float = 1.0
+
+    head_weight: float = 0.3
+    head_damping: float = 0.03
+    head_memory: int = 256
+    longest_head_step: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not 0 < self.depth <= 1:
+            raise QuZOError(f"depth must be above 0 and at most 1, not {self.depth}.")
+        for name in ("copies", "epsilon", "max_learnt", "min_sources", "max_sources", "tokens_per_source", "damping"):
+            if not getattr(self, name) > 0:
+                raise QuZOError(f"{name} must be above 0, not {getattr(self, name)}.")
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> "ProbeConfig":
+        """The preset `labels`, `text` or `encoder`, with any fields changed."""
+        if name not in PRESETS:
+            raise QuZOError(f"There is no preset {name!r}. Choose one of: {', '.join(PRESETS)}.")
+        return replace(PRESETS[name], **changes)
+
+    def for_rows(self, rows: int | None) -> "ProbeConfig":
+        """The settings for a training set of this size, if it is known."""
+        if not self.few_rows_damping or not rows or rows >= self.few_rows[1]:
+            return self
+        scarcity = min(1.0, self.few_rows[0] / rows)
+        stretch = math.sqrt(1 + (self.few_rows_stretch**2 - 1) * scarcity)
+        longer = replace(self, own_weight=self.own_weight * stretch, longest_step=self.longest_step * stretch)
+        return replace(longer, extra_damping=self.few_rows_damping * scarcity)
+
+    def step_limit(self, copies_a_token: float) -> float:
+        return self.longest_step * (math.sqrt(copies_a_token / self.step_grows_from) if self.step_grows_from else 1)
+
+    def ridge_damping(self, tokens: int, directions: float) -> float:
+        """With many tokens and many directions, a light damping would learn each token by heart."""
+        fewest, most = self.damped_tokens
+        return (self.damping * directions + self.extra_damping) * min(max(tokens, fewest), most) / fewest
+
+
+PRESETS = REGIMES = {
+    "labels": ProbeConfig(),
+    # Many tokens pull many ways. What they have in common takes more copies to see, and can then bear longer steps.
+    "text": ProbeConfig(
+        depth=2 / 3,
+        max_learnt=256,
+        max_sources=256,
+        tokens_per_source=10,
+        counts_padding=False,
+        own_weight=4.0,
+        step_grows_from=16,
+        damping=0.75,
+        damped_tokens=(16, 64),
+    ),
+    # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
+    "encoder": ProbeConfig(depth=0.75, longest_step=0.025, damping=0.1, few_rows_damping=10.0, few_rows_stretch=4.0),
+}

@@ -1,0 +1,116 @@
+"""One probing pass: what the loss wants of the scored tokens, and how the copies answer their perturbations."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quzo.estimators.base import Loss, Measured, Unsupported
+from hf_quzo.estimators.probe.copies import Copies
+from hf_quzo.estimators.probe.passes import gradients, taken_over
+from hf_quzo.estimators.probe.token_choice import Plan
+
+# (index of a layer, some of the copied tokens) to ε·ξ for their copies
+Noise = Callable[[int, slice], Tensor]
+
+
+@dataclass
+class HeadSample:
+    """A layer of a task head, at the learnt tokens."""
+
+    inputs: Tensor
+    gradients: Tensor  # exact, at its output
+
+
+@dataclass
+class Observation(Measured):
+    """What one shard shows. Lists have an item for each tuned layer, or for each layer of the head."""
+
+    gradients: Tensor  # δ: (learnt tokens, features), at the last block's output
+    energy: Tensor  # the sum of ‖δ‖² over all scored tokens
+    responses: Tensor  # (h_copy − h) / ε: (copied tokens, copies, features)
+    owners: Tensor  # for each copied token, its row of `gradients`
+    sizes: Tensor  # σ: the RMS of each layer's output
+    inputs: list[Tensor | None]  # X: the learnt tokens' and then the anchors'; None if as for the layer before
+    heads: list[HeadSample]
+    mismatch: float  # between the unperturbed copies and their originals, relative
+    shard: int = 0
+
+
+def observe(
+    loss: Loss, blocks: nn.ModuleList, layers: list[nn.Module], heads: list[nn.Module], plan: Plan, noise: Noise
+) -> Observation:
+    """Run the batch with its copies, each of whose layer outputs y becomes y + σ·ε·ξ. The caller divides by ε."""
+    first = next((i for i, block in enumerate(blocks) if not set(layers).isdisjoint(block.modules())), len(blocks) - 1)
+    length = plan.scored.shape[1]
+    copies = Copies(plan.sources // length, plan.sources % length, plan.copies, first, blocks)
+    watcher, head_calls = _Watcher(plan, copies, noise), dict[nn.Module, tuple[Tensor, Tensor]]()
+
+    def note_head(module: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
+        if output.requires_grad:
+            head_calls[module] = (arguments[0].detach(), output)
+
+    def head_outputs() -> list[Tensor]:
+        if len(head_calls) < len(heads):
+            raise Unsupported("the loss does not use the whole of the model's head")
+        return [head_calls[head][1] for head in heads]
+
+    with contextlib.ExitStack() as stack:
+        leaves = stack.enter_context(taken_over(blocks, copies.run_block))
+        stack.enter_context(copies.rounding_differences())
+        for index, layer in enumerate(layers):
+            stack.enter_context(layer.register_forward_hook(partial(watcher.after_layer, index)))
+        for head in heads:
+            stack.enter_context(head.register_forward_hook(note_head, prepend=True))
+        value, gradient, *head_gradients = gradients(loss, leaves, head_outputs)
+
+    if len(watcher.sizes) < len(layers):
+        raise Unsupported("some tuned layers do not see every token")
+    hidden, gradient, samples = copies.hidden.float(), gradient.flatten(0, 1), []
+    originals = leaves[0].detach().flatten(0, 1)[plan.sources.to(hidden.device)].float()
+    for head, head_gradient in zip(heads, head_gradients, strict=True):
+        x, wanted = head_calls[head][0].flatten(0, -2), head_gradient.flatten(0, -2)
+        used = wanted.ne(0).any(1).nonzero()[:, 0][: len(plan.learnt)]
+        samples.append(HeadSample(x[used].float(), wanted[used].float()))
+    return Observation(
+        loss=value,
+        gradients=gradient[plan.learnt.to(gradient.device)].float(),
+        energy=torch.linalg.vector_norm(gradient, dtype=torch.float32).square(),
+        responses=hidden[:, 1:] - hidden[:, :1],
+        owners=plan.owners,
+        sizes=torch.tensor([float(watcher.sizes[index]) for index in range(len(layers))]),
+        inputs=[watcher.inputs.get(index) for index in range(len(layers))],
+        heads=samples,
+        mismatch=float(((hidden[:, 0] - originals).norm(dim=1) / originals.norm(dim=1)).max()),
+    )
+
+
+class _Watcher:
+    """Keeps a sample of each tuned layer's inputs from the real tokens, and perturbs its outputs for the copies."""
+
+    def __init__(self, plan: Plan, copies: Copies, noise: Noise) -> None:
+        self.plan, self.copies, self.noise = plan, copies, noise
+        self.sizes, self.inputs = dict[int, Tensor](), dict[int, Tensor]()
+        self._sampled: Tensor | None = None
+        self._latest: tuple[int, Callable[[], Any]] = (-1, lambda: None)  # a layer, and a weak reference to its input
+
+    def after_layer(self, index: int, _layer: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
+        if self.copies.running:
+            if index not in self.sizes:  # the first part of the copies sets it for the others
+                self.sizes[index] = output[:, 0].float().square().mean(1).sort().values[len(output) // 2].sqrt()
+            output[:, 1:].addcmul_(self.noise(index, self.copies.part), self.sizes[index])
+        elif self.copies.recording:
+            self._sample(index, arguments[0])
+
+    def _sample(self, index: int, x: Tensor) -> None:
+        if x.shape[:-1] != self.plan.scored.shape:
+            raise Unsupported("some tuned layers do not see every token")
+        if self._latest[0] != index - 1 or self._latest[1]() is not x:
+            self._sampled = self.plan.sampled(self.copies.real) if self._sampled is None else self._sampled
+            self.inputs[index] = x.flatten(0, 1)[self._sampled.to(x.device)].bfloat16()
+        self._latest = (index, weakref.ref(x))

@@ -1,0 +1,50 @@
+"""Chooses which of a micro-batch's tokens are learnt from, which are copied, and which are preserved."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_quzo.estimators.base import Step
+from hf_quzo.estimators.probe.config import ProbeConfig
+from hf_quzo.quant.randomness import Stream
+
+
+@dataclass
+class Plan:
+    """Tokens are indices into the flattened batch."""
+
+    scored: Tensor  # a (batch, tokens) mask of all that enter the loss
+    learnt: Tensor  # those among them that the update is for
+    owners: Tensor  # for each token that is copied, its place in `learnt`; a place may come several times
+    copies: int  # of each such token
+    anchors: int  # how many unscored tokens the update should leave alone
+    stream: Stream
+
+    @property
+    def sources(self) -> Tensor:
+        """The tokens that are copied."""
+        return self.learnt[self.owners]
+
+    def sampled(self, real: Tensor) -> Tensor:
+        """The learnt tokens and then the anchors, given the mask of tokens that are not padding."""
+        others = (~self.scored & real).flatten().nonzero()[:, 0]
+        return torch.cat([self.learnt, others[self.stream.permutation(len(others))[: self.anchors]]])
+
+
+def make_plan(scored: Tensor, step: Step, copies: int, config: ProbeConfig) -> Plan:
+    """The first and last token of an answer are few and teach the most, so they go first."""
+    stream = step.stream("tokens", step.shard)
+
+    def per_shard(count: int) -> int:
+        return math.ceil(count / step.num_shards)
+
+    padded = torch.nn.functional.pad(scored, (1, 1))
+    inside = (padded[:, :-2] & padded[:, 2:]).flatten()
+    tokens = scored.flatten().nonzero()[:, 0]
+    tokens = tokens[stream.permutation(len(tokens))]
+    learnt = tokens[inside[tokens].argsort(stable=True)][: per_shard(config.max_learnt)]
+    size = scored.numel() if config.counts_padding else int(scored.flip(1).cumsum(1).count_nonzero())
+    count = min(max(size // config.tokens_per_source, per_shard(config.min_sources)), per_shard(config.max_sources))
+    return Plan(scored, learnt, torch.arange(count) % len(learnt), copies, per_shard(config.anchors), stream)

@@ -1,0 +1,77 @@
+"""Steps in at the attention of one block, through transformers' `AttentionInterface`."""
+
+import contextlib
+import copy
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from hf_quzo.modeling.structure import replaced
+
+NAME = "hf_quzo"
+# (module, query, key, value, mask, **options) to (output, weights), as `AttentionInterface` has it
+Attention = Callable[..., tuple[Tensor, Any]]
+
+
+def _dispatch(module: Any, *args: Any, **options: Any) -> tuple[Tensor, Any]:
+    """The stand-in travels in the module's own copy of the config, so no other model is touched."""
+    attend, original = module.config.stand_in
+    with replaced(module, "config", original):
+        return attend(module, *args, **options)
+
+
+AttentionInterface.register(NAME, _dispatch)
+
+
+def attention_modules(block: nn.Module) -> list[Any]:
+    """Those that look their attention function up by name."""
+    codes = {module: getattr(inspect.unwrap(type(module).forward), "__code__", None) for module in block.modules()}
+    return [module for module, code in codes.items() if code and "ALL_ATTENTION_FUNCTIONS" in code.co_names]
+
+
+@contextlib.contextmanager
+def attending_with(modules: list[Any], attend: Attention) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            config = copy.copy(module.config)
+            vars(config).update(_attn_implementation_internal=NAME, stand_in=(attend, module.config))
+            stack.enter_context(replaced(module, "config", config))
+        yield
+
+
+def own_attention(module: Any, *, any_mask: bool = False) -> Attention:
+    """What the module uses by itself. With `any_mask`, the nearest function that takes an arbitrary mask."""
+    name = module.config._attn_implementation
+    if name in (None, "eager"):
+        return sys.modules[type(module).forward.__module__].eager_attention_forward
+    return AttentionInterface()["sdpa" if any_mask else name]
+
+
+def visible_keys(
+    module: Any, key: Tensor, mask: Tensor | None, rows: Tensor, positions: Tensor, options: Any
+) -> Tensor:
+    """A (tokens, keys) mask of what the tokens at (rows, positions) attend to, in self-attention."""
+    length = key.shape[2]
+    if mask is not None and mask.ndim == 4:
+        return _allowed(mask.expand(len(key), -1, length, -1)[rows, 0, positions, :length])
+    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    last = positions if causal else torch.full_like(positions, length)
+    visible = torch.arange(length, device=key.device) <= last[:, None]
+    return visible if mask is None else visible & mask[rows].bool()
+
+
+def real_tokens(arguments: list[Any], shape: torch.Size) -> Tensor:
+    """The tokens that see themselves under the attention mask, if there is one among a block's arguments."""
+    for mask in arguments:
+        if isinstance(mask, Tensor) and mask.ndim == 4:
+            return _allowed(mask.expand(shape[0], -1, shape[1], -1)[:, 0].diagonal(dim1=1, dim2=2).cpu())
+    return torch.ones(shape, dtype=torch.bool)
+
+
+def _allowed(mask: Tensor) -> Tensor:
+    return mask if mask.dtype == torch.bool else mask == 0
