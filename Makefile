@@ -1,18 +1,34 @@
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/.ready
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Named after the interpreter, so that an environment of another Python is never taken for ready.
+PYTHON_ID := $(shell $(PYTHON) -c 'import os, sys, zlib; print(zlib.crc32((os.path.realpath(sys.base_prefix) + sys.version).encode()))')
+MADE := $(VENV)/.made-$(PYTHON_ID)
+READY := $(VENV)/.ready
 NATIVE := $(wildcard src/hf_quzo/quant/native/*)
+PIP := $(BIN)/python -m pip install --quiet
+TORCH := $(shell grep '^torch==' requirements.txt)
+CPU_INDEX := https://download.pytorch.org/whl/cpu
+# The lower bounds of the libraries that we extend, as pyproject.toml has them.
+OLDEST := $(shell sed -nE 's/^    "(transformers|accelerate|peft|trl|datasets)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+QUICK := tests/quant tests/estimators tests/test_stored_formats.py $(addprefix tests/training/test_,trainer.py checkpoints.py trl.py)
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-oldest lint docs
 
 install: $(READY)
 
-# torch goes first, so that nothing else picks a build of it.
-$(READY): requirements.txt pyproject.toml setup.py $(NATIVE)
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet $$(grep '^torch==' requirements.txt)
-	$(BIN)/python -m pip install --quiet --requirement requirements.txt
-	$(BIN)/python -m pip install --quiet --no-deps --editable .
+$(MADE):
+	$(PYTHON) -m venv --clear $(VENV)
+	touch $@
+
+# torch goes first, so that nothing else picks a build of it. On Linux the usual one brings gigabytes of CUDA, so without
+# a GPU the CPU build is asked for: where pip already looks, and then at PyTorch's own index.
+$(READY): $(MADE) requirements.txt pyproject.toml setup.py $(NATIVE)
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
+		$(PIP) '$(TORCH)+cpu' 2>/dev/null || $(PIP) --index-url $(CPU_INDEX) '$(TORCH)+cpu'; \
+	fi
+	$(PIP) --requirement requirements.txt
+	$(PIP) --no-deps --editable .
 	touch $@
 
 demo: $(READY)
@@ -23,7 +39,15 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2
 
+test-oldest: $(READY)
+	rm -rf $(VENV)/oldest
+	$(PIP) --no-deps --target $(VENV)/oldest $(OLDEST)
+	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/python -m pytest -q -n 2 $(QUICK)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict --quiet --site-dir build/docs

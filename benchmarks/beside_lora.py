@@ -5,7 +5,7 @@ from typing import Any
 
 from harness import Result, Suite, mean, print_header, print_row, summary
 
-RATES, DEPTHS = (1e-3, 3e-3, 1e-2), (0.25, 0.5, 1.0)
+RATES, OTHER_DEPTHS = (1e-3, 3e-3, 1e-2), (0.25, 1.0)
 BASES = ("int8", "float32", "bfloat16")
 MARGIN = 0.01  # of the score
 
@@ -15,7 +15,8 @@ class Contest:
     name: str
     task: str
     metric: str
-    seconds: tuple[int, ...]  # LoRA's lengths; its rate and depth are searched at the second
+    lora_steps: tuple[int, ...]  # at half depth
+    searched: int  # which of those lengths the rate and the depth are searched at
     steps: tuple[int, ...]  # ours
     held_out: int = 400
     seeds: int = 3
@@ -28,12 +29,19 @@ class Contest:
         found = self.trial(suite, **run)
         return -found["loss"] if "loss" in found else found[self.metric]
 
-    def best_lora(self, suite: Suite, weights: str) -> dict[str, Any]:
-        """The best rate, and then the best depth, at equal time: fewer blocks buy more steps."""
-        run: dict[str, Any] = {"method": "lora", "weights": weights, "seconds": self.seconds[1]}
-        rate = max(RATES, key=lambda rate: self.merit(suite, **run, rival={"rate": rate, "depth": 0.5}))
-        depth = max(DEPTHS, key=lambda depth: self.merit(suite, **run, rival={"rate": rate, "depth": depth}))
-        return run | {"rival": {"rate": rate, "depth": depth}}
+    def best_lora(self, suite: Suite, weights: str) -> list[dict[str, Any]]:
+        """Its runs of each length. The rate is searched first, and then the depth at equal time."""
+
+        def run(rate: float, depth: float, **length: float) -> dict[str, Any]:
+            return {"method": "lora", "weights": weights, "rival": {"rate": rate, "depth": depth}, **length}
+
+        steps = self.lora_steps[self.searched]
+        rate = max(RATES, key=lambda rate: self.merit(suite, **run(rate, 0.5, steps=steps)))
+        seconds = round(self.trial(suite, **run(rate, 0.5, steps=steps))["seconds"])
+        runs = [run(rate, 0.5, steps=steps), *(run(rate, depth, seconds=seconds) for depth in OTHER_DEPTHS)]
+        best = max(runs, key=lambda run: self.merit(suite, **run))
+        stretch = self.trial(suite, **best)["steps"] / steps
+        return [run(rate, best["rival"]["depth"], steps=round(length * stretch)) for length in self.lora_steps]
 
     def shortest(self, suite: Suite, runs: list[dict[str, Any]], wanted: float) -> dict[str, Any]:
         """The first run that comes within the margin of `wanted`, or else the last."""
@@ -44,9 +52,8 @@ class Contest:
 
 
 CONTESTS = [
-    Contest("TREC", "trec", "accuracy", (15, 30, 60), (10, 20, 40, 80, 120)),
-    Contest("SST-2", "sst2", "accuracy", (15, 30, 60), (10, 20, 40, 80)),
-    Contest("snips_json, exact match", "snips_json", "exact_match", (60, 120, 360), (60,), held_out=100, seeds=1),
+    Contest("TREC", "trec", "accuracy", (20, 40, 80), 1, (10, 20, 40, 80, 120)),
+    Contest("snips_json, exact match", "snips_json", "exact_match", (20, 60), 0, (60,), held_out=100, seeds=1),
 ]
 
 
@@ -62,8 +69,7 @@ def main() -> None:
     weights = quickest_base(suite)
     print_header("task", "untuned", "LoRA", "its weights, rate and depth", "hf_quzo", "time over LoRA's")
     for contest in (contest for contest in CONTESTS if suite.wants(contest.name)):
-        best = contest.best_lora(suite, weights)
-        lengths = [best | {"seconds": seconds} for seconds in contest.seconds]
+        lengths = contest.best_lora(suite, weights)
         top = max(contest.trial(suite, **run)[contest.metric] for run in lengths)
         ladder = [{"method": "auto", "steps": steps} for steps in contest.steps]
         lora, ours = (contest.report(suite, contest.shortest(suite, runs, top)) for runs in (lengths, ladder))
@@ -72,7 +78,7 @@ def main() -> None:
             for runs in (lora, ours)
         ]
         untuned = summary([suite.run("tuning.tune", task=contest.task, method="untuned")], contest.metric)
-        settings = f"{weights}, {best['rival']['rate']:g}, {best['rival']['depth']:g}"
+        settings = f"{weights}, {lengths[0]['rival']['rate']:g}, {lengths[0]['rival']['depth']:g}"
         ratio = f"{mean(ours, 'seconds') / mean(lora, 'seconds'):.2f}"
         print_row(contest.name, untuned, cells[0], settings, cells[1], ratio)
 

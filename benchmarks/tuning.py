@@ -23,7 +23,7 @@ from hf_quzo.workflow.data import prepare_training
 from hf_quzo.workflow.held_out import score_model
 from hf_quzo.workflow.job import Job
 
-BATCH = 16
+BATCH, WARM_UP_STEPS = 16, 3
 LONGEST_ROW = {"squad": 160, "alpaca": 192}  # in tokens; longer rows are left out
 
 
@@ -111,13 +111,14 @@ def clock(device: str) -> float:
 
 
 def take_steps(step: Stepper, job: Job, steps: int, seconds: float | None = None) -> tuple[int, float]:
-    """With QuZOTrainer's schedule: constant, and then falling to 0 over the second half."""
+    """With QuZOTrainer's schedule, constant and then falling to 0 over the second half, after Adam's warm-up."""
     device = job.config().device.type
     queue, done, start = list[Encoded](), 0, clock(device)
     while (progress := (clock(device) - start) / seconds if seconds else done / steps) < 1:
         queue = queue if len(queue) >= BATCH else random.sample(job.train_rows, len(job.train_rows))
         batch, queue, done = job.scorer.collate(queue[:BATCH]), queue[BATCH:], done + 1
-        step(lambda model, batch=batch: job.scorer.loss(model, on_device(batch, model)), min(1, 2 * (1 - progress)))
+        rate = min(done / WARM_UP_STEPS, 1, 2 * (1 - progress))
+        step(lambda model, batch=batch: job.scorer.loss(model, on_device(batch, model)), rate)
     return done, clock(device) - start
 
 

@@ -1,18 +1,24 @@
 import ast
 import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from processes import ROOT, run_python
 
 PACKAGE = ROOT / "src/hf_quzo"
 BELOW = {
     "quant": set(),
-    "scoring": {"quant"},
-    "estimators": {"quant", "scoring"},
-    "tasks": {"scoring"},
-    "training": {"quant", "scoring", "estimators"},
-    "workflow": {"quant", "scoring", "estimators", "tasks", "training"},
-    "blackbox": {"quant", "scoring", "estimators", "tasks", "training", "workflow"},
+    "modeling": {"quant"},
+    "formats": {"quant", "modeling"},
+    "estimators": {"quant", "modeling"},
+    "tasks": {"modeling"},
+    "training": {"quant", "modeling", "estimators"},
+    "workflow": {"quant", "modeling", "formats", "estimators", "tasks", "training"},
+    "blackbox": {"quant", "modeling", "estimators", "tasks", "training", "workflow"},
     "cli": {"tasks", "training", "workflow", "blackbox"},
 }
 
@@ -29,8 +35,19 @@ def imports(part):
 def test_imports_run_one_way(part):
     names = list(imports(part))
     used = {found[1] for name in names if (found := re.match(r"hf_quzo\.(\w+)", name))}
-    assert used - {part, "errors", "_lazy", "storage", "repositories"} <= BELOW[part]
+    assert used - {part, "errors", "_lazy", "_released", "storage", "repositories"} <= BELOW[part]
     assert part == "quant" or not any(name.startswith("optimum") for name in names)
+    assert part != "quant" or not any(name.startswith("transformers") for name in names)
+
+
+def test_every_package_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = project["dependencies"] + project["optional-dependencies"]["server"]
+    declared = {canonicalize_name(Requirement(line).name) for line in lines}
+    modules = {name.partition(".")[0] for part in ("*", *BELOW) for name in imports(part)} - sys.stdlib_module_names
+    homes = packages_distributions()
+    for module in modules - {"hf_quzo", "triton"}:  # CUDA builds of torch bring Triton
+        assert declared & set(map(canonicalize_name, homes[module])), module
 
 
 def test_help_and_the_black_box_client_load_no_heavy_library(tmp_path):

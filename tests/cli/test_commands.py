@@ -9,6 +9,7 @@ from tiny import save_tiny
 
 from hf_quzo import QuZOTrainer, load_model, workflow
 from hf_quzo.cli import main
+from hf_quzo.estimators import Probe, Unsupported
 from hf_quzo.tasks import read_table
 
 TEMPLATE = ["--template", "{text}"]
@@ -145,3 +146,14 @@ def test_a_mistake_ends_in_one_line(flags, message, base, capsys):
     (line,) = capsys.readouterr().err.strip().splitlines()
     assert line.startswith("quzo: error: ")
     assert message in line
+
+
+def test_a_run_that_falls_back_on_qrge2_is_planned_for_it(base, monkeypatch):
+    def refuse(*_):
+        raise Unsupported("of this test")
+
+    planned = []
+    monkeypatch.setattr(Probe, "check", refuse)
+    monkeypatch.setattr(QuZOTrainer, "train", lambda trainer, **_: planned.append(trainer.args.max_steps))
+    assert train(base) == 0
+    assert (planned, results()["estimator"]) == ([1000], "qrge2")

@@ -1,11 +1,16 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+from runs import gain, trainer_for
 from tiny import tiny_batch, tiny_model
 
 from hf_quzo import quantize
-from hf_quzo.estimators import Probe, Settings, Step, Unsupported
+from hf_quzo.estimators import Probe, ProbeConfig, Settings, Step, Unsupported
 from hf_quzo.estimators.probe import solving
 from hf_quzo.estimators.probe.passes import locate_scored
+from hf_quzo.estimators.probe.token_choice import make_plan
+from hf_quzo.estimators.probe.update import estimate
 from hf_quzo.quant.randomness import Stream
 
 STEP = Step(0, 0)
@@ -61,32 +66,83 @@ def test_the_scored_tokens_are_found_from_the_loss_alone():
     assert torch.equal(scored, (batch["labels"] != -100).roll(-1, 1))
 
 
-def own_estimate_and_gradient(copies, activations):
-    """At a layer's output, for the last token of each row, which acts on the loss through itself alone."""
-    model, ids = quantize(tiny_model(layers=4), activations=activations), tiny_batch()["input_ids"][:2, :8]
-    probe = attached(model, target_modules=["layers.2.self_attn.o_proj"], num_perturbations=copies)
+def estimates_and_gradient(copies, activations="float", rows=2, layer="layers.2.self_attn.o_proj", same_rows=False):
+    """At a layer's output, for the last token of each row, which acts on the loss through itself alone.
+
+    Returns the three estimates as steps on that output, and the exact gradient there.
+    """
+    model, ids = quantize(tiny_model(layers=4), activations=activations), tiny_batch()["input_ids"][:rows, :8]
+    ids = ids[:1].expand(rows, -1) if same_rows else ids
+    probe = Probe(ProbeConfig(longest_step=1e9))
+    probe.attach(model.requires_grad_(False), Settings(target_modules=[layer], num_perturbations=copies))
 
     def loss():
         return -model(ids).logits[:, -1].log_softmax(1)[:, 7].mean()
 
-    seen, layer = probe.measure(loss, STEP), probe.layers[0]
-    owners = torch.arange(len(seen["responses"])) % 2
-    slopes, counts = solving.own_slopes(seen["gradients"], seen["responses"], owners)
-    estimate = slopes @ probe.signs(layer, STEP, slopes.shape[1]).float() / counts[:, None] / seen["sizes"][0]
+    assert probe.check(loss, STEP)
+    seen, (target,) = probe.measure(loss, STEP), probe.layers
+    size = float(seen.sizes[0])
+    path = size * probe.state["direct"][target.name]
+    found = estimate([seen], [path], 1.0, 1.0, probe.config, target.device)
+    signs = probe.signs(target, STEP, found.own.shape[1]).float()
+    steps = {"own": found.own @ signs, "pooled": found.pooled @ signs, "direct": path * found.direct}
     outputs = []
-    layer.module.register_forward_hook(lambda _, __, output: outputs.append(output.requires_grad_()))
-    true = torch.autograd.grad(loss(), outputs)[0][:, -1] * (copies - 1) / copies
-    return min((estimate, estimate.flip(0)), key=lambda ordered: (ordered - true).norm()), true  # tokens are shuffled
+    target.module.register_forward_hook(lambda _, __, output: outputs.append(output.requires_grad_()))
+    order = make_plan(locate_scored(probe.blocks, loss), STEP, copies, probe.config).learnt // ids.shape[1]
+    return {name: size * step for name, step in steps.items()}, torch.autograd.grad(loss(), outputs[-1])[0][order, -1]
+
+
+def cosine(one, other):
+    return float(torch.cosine_similarity(one.flatten(), other.flatten(), 0))
 
 
 @pytest.mark.parametrize("activations", ["float", "int8"])
-def test_the_estimate_converges_on_the_gradient(activations):
-    errors = []
-    for copies in (8, 512):
-        estimate, true = own_estimate_and_gradient(copies, activations)
-        errors.append(float((estimate - true).norm() / true.norm()))
-    assert errors[1] < 0.16
-    assert errors[1] < errors[0] / 5  # 64 times the copies should give an eighth
+def test_the_own_estimate_converges_on_the_gradient_and_removes_the_loss_that_it_aims_at(activations):
+    (few, true), (many, _) = (estimates_and_gradient(copies, activations) for copies in (8, 512))
+    assert 1 - cosine(many["own"], true) < min(0.013, (1 - cosine(few["own"], true)) / 20)
+    assert float((many["own"] * true).sum()) == pytest.approx(ProbeConfig.own_weight, rel=0.1)
+
+
+def test_the_pooled_estimate_is_the_gradient_where_tokens_have_one_jacobian():
+    steps, true = estimates_and_gradient(256, same_rows=True)
+    assert cosine(steps["pooled"], true) > 0.97
+    assert float((steps["pooled"] * true).sum()) == pytest.approx(ProbeConfig.pooled_weight, rel=0.1)
+
+
+def test_the_direct_estimate_is_the_gradient_at_the_last_layer_and_only_near_it_below():
+    steps, true = estimates_and_gradient(16, rows=1, layer="layers.3.mlp.down_proj")
+    assert cosine(steps["direct"], true) > 0.999
+    assert float((steps["direct"] * true).sum()) == pytest.approx(ProbeConfig.direct_weight, rel=0.02)
+    steps, true = estimates_and_gradient(16, rows=1)
+    assert 0.5 < cosine(steps["direct"], true) < 0.99
+
+
+@pytest.mark.parametrize("kept", ["own_weight", "pooled_weight", "direct_weight"])
+def test_each_estimate_alone_reaches_the_weights_and_lowers_the_loss(kept, tmp_path):
+    others = dict.fromkeys({"own_weight", "pooled_weight", "direct_weight"} - {kept}, 0.0)
+    assert gain(trainer_for(tmp_path, estimator=Probe(ProbeConfig(**others)))) > 0.2
+
+
+def test_two_threads_probing_two_models_with_one_config_do_not_affect_each_other():
+    models = [quantize(tiny_model()), quantize(tiny_model())]
+    for module in models[1].modules():
+        if hasattr(module, "config"):
+            module.config = models[0].config
+    batches = [tiny_batch(), tiny_batch(rows=3, length=9)]
+
+    def responses(model, batch):
+        return [attached(model).measure(lambda: model(**batch).loss, Step(0, n)).responses for n in range(8)]
+
+    alone = list(map(responses, models, batches))
+    with ThreadPoolExecutor(2) as pool:
+        for one, other in zip(alone, pool.map(responses, models, batches), strict=True):
+            assert torch.equal(torch.stack(one), torch.stack(other))
+
+
+def test_a_fault_in_the_loss_is_not_taken_for_a_reason_to_fall_back():
+    model, batch = quantize(tiny_model()), tiny_batch()
+    with pytest.raises(KeyError, match="misspelt"):
+        attached(model).check(lambda: model(**batch)["misspelt"], STEP)
 
 
 def test_the_ridge_solve_moves_the_learnt_tokens_and_spares_the_rest():

@@ -9,7 +9,7 @@ from tiny import tiny_batch, tiny_model
 from hf_quzo import quantize
 from hf_quzo.estimators import Probe, Settings, Step
 from hf_quzo.estimators.probe import copies
-from hf_quzo.estimators.probe.config import REGIMES
+from hf_quzo.estimators.probe.config import PRESETS
 from hf_quzo.quant import quantized_layers
 
 BLOCKS = 6
@@ -106,8 +106,8 @@ def test_copies_answer_alike_in_one_part_or_in_many(activations, monkeypatch):
 
 @pytest.mark.parametrize(("count", "extra", "stretch"), [(8, 10, 4), (32, 10, 4), (160, 2, 2), (1000, 0, 1)])
 def test_an_encoder_is_damped_by_one_over_the_training_rows(count, extra, stretch, tmp_path):
-    regime = trained(tmp_path, "roberta", with_={"train_dataset": rows("roberta", count)}, max_steps=1).estimator.regime
-    usual = REGIMES["encoder"]
+    regime = trained(tmp_path, "roberta", with_={"train_dataset": rows("roberta", count)}, max_steps=1).estimator.config
+    usual = PRESETS["encoder"]
     assert regime.ridge_damping(16, 3.0) - usual.ridge_damping(16, 3.0) == pytest.approx(extra)
     assert regime.longest_step / usual.longest_step == pytest.approx(stretch)
 
@@ -115,4 +115,4 @@ def test_an_encoder_is_damped_by_one_over_the_training_rows(count, extra, stretc
 def test_a_stream_of_unknown_length_gets_no_extra_damping(tmp_path):
     stream = datasets.Dataset.from_list(rows("roberta")).to_iterable_dataset()
     trainer = trained(tmp_path, "roberta", with_={"train_dataset": stream}, max_steps=1)
-    assert trainer.estimator.regime == REGIMES["encoder"]
+    assert trainer.estimator.config == PRESETS["encoder"]

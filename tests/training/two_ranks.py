@@ -18,7 +18,9 @@ results, sent, gather = {}, [], replicas.all_measurements
 
 
 def counting(own):
-    sent.append(sum(value.numel() for measurement in own for value in measurement.values()))
+    sent.append(
+        sum(value.numel() for measurement in own for value in vars(measurement).values() if torch.is_tensor(value))
+    )
     return gather(own)
 
 

@@ -14,7 +14,7 @@ from hf_quzo._released import keep_released_paths
 from hf_quzo.quant import matmul
 from hf_quzo.quant.grids import GRIDS
 from hf_quzo.quant.layouts.base import Tally, add_to_codes
-from hf_quzo.quant.layouts.quanto import Codes
+from hf_quzo.quant.layouts.quanto import Int8Codes
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.pending import round_pending, truncated_sum
 from hf_quzo.quant.randomness import Stream
@@ -92,7 +92,7 @@ class CodesTarget(Target):
         layer, values = self.module, change.values
         if layer.rounds_activations and values.dtype == torch.int8:
             scale = torch.full((len(values), 1), change.scale, device=values.device)
-            beside = Codes(GRIDS["int8"], layer.matrix.shape, values, scale)
+            beside = Int8Codes(GRIDS["int8"], layer.matrix.shape, values, scale)
             return layer.product(x, rows).add_(matmul.int8_product(x, beside, rows))
 
         def edit(tile: slice, weight: Tensor) -> None:

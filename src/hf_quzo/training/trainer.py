@@ -192,7 +192,7 @@ class QuZOTrainer(SavingTrainer):
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """Measure one micro-batch. The optimizer makes one update from all of a step's measurements."""
         optimizer, started, parts = self._optimizer, time.perf_counter(), self.current_gradient_accumulation_steps
-        if optimizer is None or getattr(self.optimizer, "optimizer", None) is not optimizer:
+        if optimizer is None or getattr(self.optimizer, "optimizer", None) != optimizer:
             raise QuZOError(_NO_FOREIGN_OPTIMIZER)
         if not optimizer.measurements:
             optimizer.begin_step(self.state.global_step, self.state.max_steps)

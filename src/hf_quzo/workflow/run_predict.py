@@ -66,17 +66,17 @@ def with_answers(
     return rows
 
 
-def check_output(output: str | Path | None, *inputs: object) -> None:
+def check_output(output: str | Path | None, data: object, *inputs: object) -> None:
     if output is not None:
         format_of(Path(output))
-        check_not_input(Path(output), *inputs)
+        check_not_input(Path(output), data, *inputs)
 
 
-def check_not_input(output: Path, *inputs: object) -> None:
+def check_not_input(output: Path, data: object, *inputs: object) -> None:
     """A folder stands for the files that are read from it: a model's own, or the splits of a data set."""
     if output.expanduser().is_dir():
         raise QuZOError(f"{output} is a folder. Give a file as --output.")
-    paths = [Path(source).expanduser() for source in inputs if isinstance(source, str | Path)]
+    paths = [Path(source).expanduser() for source in (data, *inputs) if isinstance(source, str | Path)]
     refuse_inputs(output, *paths, *(file for path in paths if path.is_dir() for file in _files_read(path)))
 
 

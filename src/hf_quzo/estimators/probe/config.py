@@ -129,7 +129,7 @@ class ProbeConfig:
         return (self.damping * directions + self.extra_damping) * min(max(tokens, fewest), most) / fewest
 
 
-PRESETS = REGIMES = {
+PRESETS = {
     "labels": ProbeConfig(),
     # Many tokens pull many ways. What they have in common takes more copies to see, and can then bear longer steps.
     "text": ProbeConfig(
@@ -146,3 +146,4 @@ PRESETS = REGIMES = {
     # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
     "encoder": ProbeConfig(depth=0.75, longest_step=0.025, damping=0.1, few_rows_damping=10.0, few_rows_stretch=4.0),
 }
+Regime, REGIMES = ProbeConfig, PRESETS  # as they were first released
