@@ -15,6 +15,7 @@ from rivals import FLOAT_TYPES, RIVALS, Stepper
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, set_seed
 
 from hf_quzo import QuZOConfig, QuZOTrainer, load_model
+from hf_quzo.estimators import Probe, ProbeConfig
 from hf_quzo.modeling.log_probs import logits_at
 from hf_quzo.tasks import Generation, TaskOptions, read_table
 from hf_quzo.tasks.scorers.scorer import Encoded, on_device, scored_tokens
@@ -74,9 +75,12 @@ def tune(
     seconds: float | None = None,
     searching: bool = False,
     rival: dict[str, Any] | None = None,
+    probe: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Result:
     """`method` is an estimator, "untuned", or a rival with the options `rival`, which takes `steps` or `seconds`.
+
+    `probe` holds the arguments of `ProbeConfig.preset`, to try other settings.
 
     When `searching`, `rows` of the training rows are held out and scored, and the validation rows are not looked at.
     """
@@ -92,7 +96,12 @@ def tune(
         tuned, spent = job.load(), 0.0
     else:
         with tempfile.TemporaryDirectory() as folder:
-            config = job.config(folder, estimator=method, max_steps=steps, save_strategy="no")
+            config = job.config(
+                folder,
+                estimator=Probe(ProbeConfig.preset(**probe)) if probe else method,
+                max_steps=steps,
+                save_strategy="no",
+            )
             trainer, start = job.trainer(job.load(), config, []), clock(device)
             trainer.train()
             spent = clock(device) - start

@@ -23,14 +23,12 @@ def test_probe_learns_on_every_grid_and_ends_as_codes_alone(weights, tmp_path):
     assert torch.equal(logits_of(load_model(tmp_path)), logits_of(trainer.model))
 
 
-@pytest.mark.parametrize(
-    ("arch", "chosen"), [("gpt2", "probe"), ("roberta", "probe"), ("bert", "probe"), ("t5", "qrge2")]
-)
-def test_auto_learns_on_each_architecture_and_says_what_it_chose(arch, chosen, tmp_path, caplog):
+@pytest.mark.parametrize("arch", ["gpt2", "roberta", "bert", "t5"])
+def test_auto_learns_on_each_architecture_and_says_what_it_chose(arch, tmp_path, caplog):
     trainer = trainer_for(tmp_path, arch, max_steps=40)
-    assert gain(trainer) > (0.3 if chosen == "probe" else 0.1)
-    assert trainer.estimator.name == chosen
-    assert f"uses {chosen}: " in caplog.text
+    assert gain(trainer) > 0.3
+    assert trainer.estimator.name == "probe"
+    assert "uses probe: " in caplog.text
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])

@@ -1,29 +1,55 @@
 """A model's stack of blocks, and the parts of a block."""
 
-from torch import nn
+import re
+from collections.abc import Iterator
+from typing import Any
 
-from hf_quzo.modeling.structure import body_of, without_peft
+from torch import nn
+from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+from hf_quzo.modeling.structure import top_stack_of, without_peft
 from hf_quzo.quant.linear import QuantLinear
+
+_DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
+_MIXER = re.compile("Attention|Mixer|Mamba|Conv|DeltaNet|Recurrent")
 
 
 def find_blocks(model: nn.Module) -> nn.ModuleList | None:
-    """The one stack of a causal or a masked transformers model, or None for any other model."""
-    config = getattr(without_peft(model), "config", None)
-    if config is None or config.is_encoder_decoder:
+    """The stack whose output the head reads, which in an encoder-decoder is the decoder's. None if there is none."""
+    if (config := getattr(without_peft(model), "config", None)) is None:
         return None
-    depth = getattr(config.get_text_config(), "num_hidden_layers", None)
-    stacks = [part for part in body_of(model).modules() if isinstance(part, nn.ModuleList) and len(part) == depth]
+    depths = [getattr(config.get_text_config(), name, None) for name in _DEPTHS]
+    stacks = [part for part in top_stack_of(model).modules() if isinstance(part, nn.ModuleList) and len(part) in depths]
     return max(stacks, key=lambda stack: sum(1 for _ in stack.modules()), default=None)
 
 
-def is_causal(blocks: nn.ModuleList) -> bool:
-    return any(getattr(module, "is_causal", False) is True for module in blocks[0].modules())
+def is_causal(blocks: nn.ModuleList, config: Any) -> bool:
+    says_so = any(getattr(module, "is_causal", False) is True for module in blocks[0].modules())
+    return says_so or config.is_encoder_decoder or type(config) not in MODEL_FOR_MASKED_LM_MAPPING
 
 
-def residual_writers(blocks: nn.ModuleList, width: int) -> set[nn.Module]:
+def residual_writers(blocks: nn.ModuleList, width: int, reads_an_encoder: bool = False) -> set[nn.Module]:
     """The last layer of each attention and MLP, whose output is added to the residual stream."""
     writers: set[nn.Module] = set()
-    for part in (part for block in blocks for part in block.children()):
-        fitting = [layer for layer in part.modules() if isinstance(layer, QuantLinear) and layer.out_features == width]
-        writers.update(fitting[-1:])
+    for name, part in (named for block in blocks for named in _sublayers(block)):
+        fitting = {n: m for n, m in part.named_modules() if isinstance(m, QuantLinear) and m.out_features == width}
+        # Some modules declare their output projection before their others.
+        last = sorted(fitting, key=lambda name: bool(re.match("o_proj|out_proj", name)))[-1:]
+        if reads_an_encoder or name != "encoder_attn":  # which a decoder that stands alone never runs
+            writers.update(map(fitting.__getitem__, last))
     return writers | {wrapper for wrapper in blocks.modules() if wrapper._modules.get("base_layer") in writers}
+
+
+def token_mixers(block: nn.Module) -> list[nn.Module]:
+    """The innermost modules in which tokens see each other: attention, or a recurrence or a convolution."""
+
+    def mixes(module: nn.Module) -> bool:
+        return bool(_MIXER.search(type(module).__name__)) and not type(module).__module__.startswith("torch.")
+
+    inside = [module for module in block.modules() if module is not block and mixes(module)]
+    return [module for module in inside if sum(map(mixes, module.modules())) == 1]
+
+
+def _sublayers(block: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, part in block.named_children():
+        yield from part.named_children() if isinstance(part, nn.ModuleList) else [(name, part)]

@@ -16,7 +16,6 @@ from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.modeling.attention import attention_modules
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.loading import skeleton
 from hf_quzo.tasks import Classification, Generation
@@ -91,8 +90,7 @@ class Job:
         asked = self.config().estimator
         if asked != "auto":
             return getattr(asked, "name", asked)
-        blocks = find_blocks(skeleton(open_config(self.model)))
-        return "probe" if blocks is not None and all(map(attention_modules, blocks)) else "qrge2"
+        return "qrge2" if find_blocks(skeleton(open_config(self.model))) is None else "probe"
 
     def load(self) -> Any:
         loading = {name: self.settings[name] for name in ("weights", "activations") if name in self.settings}

@@ -1,7 +1,6 @@
 """Runs copies of a few tokens through the upper blocks, each block straight after the real tokens.
 
-A copy attends to what its original attends to, with itself in the original's place, and nothing attends to a copy.
-Keys and values are so needed for one block at a time. The first copy of each token is left unperturbed.
+Nothing sees a copy, so a context is needed for one block at a time. The first copy of each token is left unperturbed.
 """
 
 import contextlib
@@ -12,64 +11,64 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
 
 from hf_quzo.estimators.base import Unsupported
-from hf_quzo.modeling.attention import (
-    Attention,
-    attending_with,
-    attention_modules,
-    own_attention,
-    real_tokens,
-    visible_keys,
-)
+from hf_quzo.estimators.probe.context import Context, FixedMixing, SharedKeys
+from hf_quzo.estimators.probe.passes import hidden_of
+from hf_quzo.modeling.attention import attention_modules, real_tokens
+from hf_quzo.modeling.blocks import residual_writers, token_mixers
 from hf_quzo.quant.linear import QuantLinear, quantized_layers, skipping_padding
 
-KEYS_AT_ONCE = 1024
 COPIES_AT_ONCE = 512  # or three quarters of the batch's tokens, so that copies never set the peak of memory
 
 
 class Copies:
-    def __init__(self, rows: Tensor, positions: Tensor, count: int, first_block: int, blocks: nn.ModuleList) -> None:
-        self.blocks = blocks
-        self.rows, self.positions, self.width, self.first_block = rows, positions, count + 1, first_block
+    def __init__(self, sources: Tensor, count: int, first_block: int, blocks: nn.ModuleList) -> None:
+        """`sources` are indices into the flattened batch."""
+        self.sources, self.width, self.first_block, self.blocks = sources, count + 1, first_block, blocks
         self.recording = False  # whether an upper block is computing the real tokens
         self.running = False  # whether it is computing the copies
         self.part = slice(None)  # the tokens whose copies those are
         self.real = torch.empty(0, dtype=torch.bool)  # (batch, tokens): not padding
         self.hidden = torch.empty(0)  # (tokens, 1 + count, features), after the latest block
-        self._seen: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._unused: Iterator[tuple[Tensor, Tensor, Tensor]] = iter(())
-        self._batch_shape = torch.Size()
 
-    def run_block(self, index: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def run_block(self, index: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if index < self.first_block:
             return forward(hidden, *args, **kwargs)
-        self._batch_shape = hidden.shape[:2]
         if index == self.first_block:
-            self.hidden = self._at_copies(hidden).contiguous()
+            self.hidden = hidden.flatten(0, 1)[self.sources.to(hidden.device), None].repeat(1, self.width, 1)
             self.real = real_tokens([*args, kwargs.get("attention_mask")], hidden.shape[:2])
         block, done = self.blocks[index], []
-        with attending_with(attention_modules(block), self._attention):
+        context = self._context(block, hidden)
+        with context.recording():
             self.recording = True
             output = forward(hidden, *args, **kwargs)
             self.recording = False
-            if not isinstance(output, Tensor) or not self._seen:
-                raise Unsupported("the model's blocks do not use transformers' common attention interface")
-            at_once = math.ceil(max(COPIES_AT_ONCE, 0.75 * self._batch_shape.numel()) / self.width)
-            for start in range(0, len(self.rows), at_once):
-                with self._running(slice(start, start + at_once)), skipping_padding(block, None):
-                    options = {name: self._at_copies(value) for name, value in kwargs.items()}
-                    done.append(forward(self.hidden[self.part], *self._at_copies(args), **options))
-        self.hidden, self._seen = torch.cat(done), []
+        at_once = math.ceil(max(COPIES_AT_ONCE, 0.75 * hidden.shape[:2].numel()) / self.width)
+        for part in (slice(start, start + at_once) for start in range(0, len(self.sources), at_once)):
+            with self._running(part), context.replaying(part), skipping_padding(block, None):
+                options = {name: context.argument(value, part) for name, value in kwargs.items()}
+                done.append(
+                    hidden_of(forward(self.hidden[part], *(context.argument(a, part) for a in args), **options))
+                )
+        self.hidden = torch.cat(done)
         return output
+
+    def _context(self, block: nn.Module, hidden: Tensor) -> Context:
+        """Keys can be shared where all mixing is self-attention through transformers' interface."""
+        mixers, shape = token_mixers(block), hidden.shape[:2]
+        modules = [module for module in attention_modules(block) if not module.config.is_encoder_decoder]
+        if modules and set(mixers) <= set(modules):
+            return SharedKeys(modules, self.sources // shape[1], self.sources % shape[1], self.width, shape)
+        writers = residual_writers(nn.ModuleList([block]), hidden.shape[2], reads_an_encoder=True)
+        return FixedMixing(mixers, list(writers), self.sources, self.width)
 
     @contextlib.contextmanager
     def rounding_differences(self) -> Iterator[None]:
         """Rounding each copy's activations on its own would drown its perturbation: y_copy = y + W·Q(x_copy − x)."""
 
         def product(layer: QuantLinear, x: Tensor, rows: Tensor | None) -> Tensor:
-            if not self.running or len(x) != len(self.rows[self.part]) * self.width:
+            if not self.running or len(x) != len(self.sources[self.part]) * self.width:
                 return layer.product(x, rows)
             copies = x.view(-1, self.width, x.shape[1])
             differences = copies - copies[:, :1]
@@ -86,44 +85,11 @@ class Copies:
 
     @contextlib.contextmanager
     def _running(self, part: slice) -> Iterator[None]:
-        self.running, self.part, self._unused = True, part, iter(self._seen)
+        self.running, self.part = True, part
         try:
             yield
         except (RuntimeError, TypeError, IndexError, ValueError) as error:  # the same block has just run the batch
             if "memory" in str(error):
                 raise
             raise Unsupported(f"a block cannot run copies of tokens ({type(error).__name__}: {error})") from error
-        self.running, self.part, self._unused = False, slice(None), iter(())
-
-    def _at_copies(self, value: Any) -> Any:
-        """An argument of a block, such as the rotary angles, as it is for the copies."""
-        if isinstance(value, tuple):
-            return tuple(map(self._at_copies, value))
-        batch, length = self._batch_shape
-        if isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[:2] in ((1, length), (batch, length)):
-            rows, positions = self.rows[self.part].to(value.device), self.positions[self.part].to(value.device)
-            picked = value.expand(batch, *value.shape[1:])[rows, positions]
-            return picked[:, None].expand(-1, self.width, *value.shape[2:])
-        return None if isinstance(value, Cache) else value
-
-    def _attention(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
-        if self.running:
-            return self._attend(own_attention(module, any_mask=True), module, query, key, value, **options), None
-        rows, positions = self.rows.to(key.device), self.positions.to(key.device)
-        others = torch.arange(key.shape[2], device=key.device) != positions[:, None]
-        self._seen.append((key, value, visible_keys(module, key, mask, rows, positions, options) & others))
-        return own_attention(module)(module, query, key, value, mask, **options)
-
-    def _attend(
-        self, attend: Attention, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any
-    ) -> Tensor:
-        keys, values, visible = next(self._unused)
-        rows, visible = self.rows[self.part].to(key.device), visible[self.part]
-        itself = torch.eye(self.width, dtype=torch.bool, device=key.device).expand(len(key), -1, -1)
-        outputs, at_once = [], max(len(keys) // 2, KEYS_AT_ONCE // keys.shape[2], 1)
-        for part in (slice(start, start + at_once) for start in range(0, len(rows), at_once)):
-            allowed = torch.cat([visible[part, None].expand(-1, self.width, -1), itself[part]], 2)[:, None]
-            mask = query.new_zeros(allowed.shape).masked_fill_(~allowed, torch.finfo(query.dtype).min)
-            seen = torch.cat([keys[rows[part]], key[part]], 2), torch.cat([values[rows[part]], value[part]], 2)
-            outputs.append(attend(module, query[part], *seen, mask, **options)[0])
-        return torch.cat(outputs)
+        self.running, self.part = False, slice(None)

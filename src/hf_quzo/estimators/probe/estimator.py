@@ -13,7 +13,7 @@ from hf_quzo.estimators.base import Estimator, Loss, Measured, Step, Unsupported
 from hf_quzo.estimators.probe.config import PRESETS, TEXT_TOKENS_A_ROW, ProbeConfig
 from hf_quzo.estimators.probe.head import head_changes
 from hf_quzo.estimators.probe.measure import Noise, Observation, observe
-from hf_quzo.estimators.probe.passes import locate_scored
+from hf_quzo.estimators.probe.passes import gradient_sizes, locate_scored
 from hf_quzo.estimators.probe.solving import TINY
 from hf_quzo.estimators.probe.token_choice import Plan, make_plan
 from hf_quzo.estimators.probe.tuned_layers import head_targets, probed_targets
@@ -51,11 +51,13 @@ class Probe(Estimator):
             raise Unsupported("the model is not a transformers model with one stack of blocks")
         inner: Any = without_peft(model)
         self.blocks, self._half_precision = blocks, inner.dtype.itemsize < 4
-        self._writers = residual_writers(blocks, inner.config.get_text_config().hidden_size)
+        self._writers = residual_writers(
+            blocks, inner.config.get_text_config().hidden_size, inner.config.is_encoder_decoder
+        )
         # Found now for each preset, because trainable parameters cannot be told apart while a loss is measured.
         self._layers_in = {
             name: probed_targets(model, blocks, self._writers, self.settings, self._given or PRESETS[name])
-            for name in (("labels", "text") if is_causal(blocks) else ("encoder",))
+            for name in (("labels", "text") if is_causal(blocks, inner.config) else ("encoder",))
         }
         self._heads = head_targets(model)
         return self._enter_preset()
@@ -134,7 +136,8 @@ class Probe(Estimator):
         if not (scored := locate_scored(self.blocks, loss)).any():
             with torch.no_grad():
                 return Measured(loss().float())
-        layers, plan = self.layers, make_plan(scored, step, self.copies, self.config)
+        hardness = gradient_sizes(self.blocks, loss) if self.config.hardest_first else None
+        layers, plan = self.layers, make_plan(scored, step, self.copies, self.config, hardness)
         gains = [self.state.get("gains", {}).get(target.name, 1.0) for target in layers]
 
         def noise(index: int, sources: slice) -> Tensor:

@@ -47,8 +47,7 @@ def observe(
 ) -> Observation:
     """Run the batch with its copies, each of whose layer outputs y becomes y + σ·ε·ξ. The caller divides by ε."""
     first = next((i for i, block in enumerate(blocks) if not set(layers).isdisjoint(block.modules())), len(blocks) - 1)
-    length = plan.scored.shape[1]
-    copies = Copies(plan.sources // length, plan.sources % length, plan.copies, first, blocks)
+    copies = Copies(plan.sources, plan.copies, first, blocks)
     watcher, head_calls = _Watcher(plan, copies, noise), dict[nn.Module, tuple[Tensor, Tensor]]()
 
     def note_head(module: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
@@ -101,6 +100,10 @@ class _Watcher:
 
     def after_layer(self, index: int, _layer: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
         if self.copies.running:
+            shape = (len(self.plan.owners[self.copies.part]), self.copies.width, output.shape[-1])
+            if output.shape not in (shape, (shape[0] * shape[1], shape[2])):
+                raise Unsupported("some tuned layers do not act on each token alone")
+            output = output.view(shape)
             if index not in self.sizes:  # the first part of the copies sets it for the others
                 self.sizes[index] = output[:, 0].float().square().mean(1).sort().values[len(output) // 2].sqrt()
             output[:, 1:].addcmul_(self.noise(index, self.copies.part), self.sizes[index])
@@ -108,9 +111,9 @@ class _Watcher:
             self._sample(index, arguments[0])
 
     def _sample(self, index: int, x: Tensor) -> None:
-        if x.shape[:-1] != self.plan.scored.shape:
+        if x.shape[:-1].numel() != self.plan.scored.numel():
             raise Unsupported("some tuned layers do not see every token")
         if self._latest[0] != index - 1 or self._latest[1]() is not x:
             self._sampled = self.plan.sampled(self.copies.real) if self._sampled is None else self._sampled
-            self.inputs[index] = x.flatten(0, 1)[self._sampled.to(x.device)].bfloat16()
+            self.inputs[index] = x.flatten(0, -2)[self._sampled.to(x.device)].bfloat16()
         self._latest = (index, weakref.ref(x))

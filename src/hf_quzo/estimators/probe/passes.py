@@ -13,7 +13,12 @@ from hf_quzo.modeling.structure import replaced
 from hf_quzo.quant.randomness import Stream
 
 # (index of the block, its own forward, hidden states, *its other arguments) to hidden states
-BlockRunner = Callable[..., Tensor]
+BlockRunner = Callable[..., Any]
+
+
+def hidden_of(output: Any) -> Tensor:
+    """Some blocks return more than their hidden states."""
+    return output if isinstance(output, Tensor) else output[0]
 
 
 @contextlib.contextmanager
@@ -35,7 +40,8 @@ def taken_over(blocks: nn.ModuleList, run: BlockRunner) -> Iterator[list[Tensor]
         with torch.no_grad():
             output = run(index, own, hidden, *rest, **kwargs)
         if index == len(blocks) - 1:
-            leaves.append(output := output.detach().requires_grad_())
+            leaves.append(hidden_of(output).detach().requires_grad_())
+            return leaves[0] if isinstance(output, Tensor) else (leaves[0], *output[1:])
         return output
 
     with contextlib.ExitStack() as stack:
@@ -59,15 +65,27 @@ def gradients(loss: Loss, leaves: list[Tensor], others: Callable[[], list[Tensor
 
 
 def locate_scored(blocks: nn.ModuleList, loss: Loss) -> Tensor:
-    """A (batch, tokens) mask of the positions whose output enters the loss. No block is computed.
+    """A (batch, tokens) mask of the positions whose output enters the loss. One block at most is computed.
 
     Unless the loss knows them, it is differentiated once with noise for the blocks' output.
     """
     if isinstance(loss, BatchLoss) and loss.scored is not None:
         return loss.scored.cpu()
 
-    def skip(index: int, _own: Any, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-        return Stream("locate", device=hidden.device).normal(hidden.shape).to(hidden) if index == 0 else hidden
+    extras: list[Any] = []  # what a block returns besides, which only running one shows
+
+    def skip(index: int, own: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if index == 0:
+            output = own(hidden, *args, **kwargs)
+            extras.append(None if isinstance(output, Tensor) else output[1:])
+            hidden = Stream("locate", device=hidden.device).normal(hidden.shape).to(hidden)
+        return hidden if extras[0] is None else (hidden, *extras[0])
 
     with taken_over(blocks, skip) as leaves:
         return gradients(loss, leaves, list)[1].ne(0).any(2).cpu()
+
+
+def gradient_sizes(blocks: nn.ModuleList, loss: Loss) -> Tensor:
+    """‖δ‖ for each (row, token), from one plain pass."""
+    with taken_over(blocks, lambda _index, own, *args, **kwargs: own(*args, **kwargs)) as leaves:
+        return gradients(loss, leaves, list)[1].float().norm(dim=2).cpu()

@@ -33,18 +33,18 @@ class Plan:
         return torch.cat([self.learnt, others[self.stream.permutation(len(others))[: self.anchors]]])
 
 
-def make_plan(scored: Tensor, step: Step, copies: int, config: ProbeConfig) -> Plan:
-    """The first and last token of an answer are few and teach the most, so they go first."""
+def make_plan(scored: Tensor, step: Step, copies: int, config: ProbeConfig, sizes: Tensor | None = None) -> Plan:
+    """Tokens go in order of `sizes`, their ‖δ‖. Without those, an answer's first and last go first."""
     stream = step.stream("tokens", step.shard)
 
     def per_shard(count: int) -> int:
         return math.ceil(count / step.num_shards)
 
     padded = torch.nn.functional.pad(scored, (1, 1))
-    inside = (padded[:, :-2] & padded[:, 2:]).flatten()
+    rank = (padded[:, :-2] & padded[:, 2:] if sizes is None else -sizes).flatten()
     tokens = scored.flatten().nonzero()[:, 0]
     tokens = tokens[stream.permutation(len(tokens))]
-    learnt = tokens[inside[tokens].argsort(stable=True)][: per_shard(config.max_learnt)]
+    learnt = tokens[rank[tokens].argsort(stable=True)][: per_shard(config.max_learnt)]
     size = scored.numel() if config.counts_padding else int(scored.flip(1).cumsum(1).count_nonzero())
     count = min(max(size // config.tokens_per_source, per_shard(config.min_sources)), per_shard(config.max_sources))
     return Plan(scored, learnt, torch.arange(count) % len(learnt), copies, per_shard(config.anchors), stream)

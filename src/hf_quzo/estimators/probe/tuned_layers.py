@@ -1,6 +1,7 @@
 """Chooses what `probe` tunes: linear layers in the upper blocks, as codes or as LoRA factors, and any new head."""
 
 import re
+import warnings
 from typing import Any
 
 from torch import nn
@@ -28,6 +29,13 @@ def probed_targets(
 
     if has_adapter(model):
         adapters = _lora_targets(model, in_blocks)
+        if writers.isdisjoint(target.module for target in adapters.values()):
+            names = sorted({name.rpartition(".")[2] for name, layer in blocks.named_modules() if layer in writers})
+            warnings.warn(
+                "probe learns much faster on the layers that write to the residual stream, and this adapter has none "
+                f"of them. Use LoraConfig(target_modules={names}), or target_modules='all-linear'.",
+                stacklevel=1,
+            )
         return [adapters[name] for name in usual({name: target.module for name, target in adapters.items()})]
     layers = selection.chosen_layers(model, settings.target_modules)
     layers = usual(layers) if settings.target_modules is None else layers
