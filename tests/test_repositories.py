@@ -76,3 +76,8 @@ def test_a_gated_model_says_how_to_log_in(hub):
     for attempt in (load_model, lambda name: workflow.train(name, rows, dry_run=True)):
         with pytest.raises(QuZOError, match=r"gated model.*hf auth login"):
             attempt("you/gated")
+
+
+def test_a_mirrors_bare_404_is_a_missing_file(hub):
+    hub["adapter_config.json"] = httpx2.Response(404)
+    assert load_model("you/base").name_or_path == "you/base"

@@ -10,7 +10,7 @@ from hf_quzo.errors import DivergenceError, QuZOError
 if TYPE_CHECKING:
     from hf_quzo.estimators import Estimator, ProbeConfig
     from hf_quzo.formats import export_model
-    from hf_quzo.modeling import load_model, merge_adapter, quantize
+    from hf_quzo.modeling import load_model, load_tokenizer, merge_adapter, quantize
     from hf_quzo.training import QuZOConfig, QuZOTrainer
     from hf_quzo.training.trl import QuZODPOConfig, QuZODPOTrainer, QuZOSFTConfig, QuZOSFTTrainer
 
@@ -28,13 +28,14 @@ __all__ = [
     "QuZOTrainer",
     "export_model",
     "load_model",
+    "load_tokenizer",
     "merge_adapter",
     "quantize",
 ]
 _HOMES = {
     "estimators": ("Estimator", "ProbeConfig"),
     "formats": ("export_model",),
-    "modeling": ("load_model", "merge_adapter", "quantize"),
+    "modeling": ("load_model", "load_tokenizer", "merge_adapter", "quantize"),
     "training": ("QuZOConfig", "QuZOTrainer"),
     "training.trl": ("QuZODPOConfig", "QuZODPOTrainer", "QuZOSFTConfig", "QuZOSFTTrainer"),
 }

@@ -75,10 +75,10 @@ def pretrain(
         steps = list(_steps(provider, tasks, max_steps, random.Random(seed)))
         losses = _train(provider.model, steps, method, seed, console)
 
-        name, record = str(Path(model).resolve()) if Path(model).is_dir() else model, describe(loaded)
+        name, record = str(Path(model).resolve()) if Path(model).exists() else model, describe(loaded)
         generator.base = {"name": name, "weights": record.weights, "activations": record.activations}
         generator.base |= {"dtype": str(loaded.dtype).removeprefix("torch."), "codes_sha256": provider.codes}
-        generator.base["revision"] = revision_of(loaded)
+        generator.base |= {"revision": revision_of(loaded), "recipe": record.recipe}
         generator.save(output_dir)
     tenth = max(1, len(losses) // 10)
     first, last = fmean(losses[:tenth]), fmean(losses[-tenth:])

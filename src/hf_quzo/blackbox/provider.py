@@ -45,7 +45,14 @@ class Provider:
         generator = PromptGenerator.load(folder)
         name, base = model or generator.base["name"], generator.base
         hub: dict[str, Any] = {"revision": base.get("revision") if name == base["name"] else None}
-        loaded = open_model(name, weights=base["weights"], activations=base["activations"], dtype=base["dtype"], **hub)
+        loaded = open_model(
+            name,
+            weights=base["weights"],
+            activations=base["activations"],
+            dtype=base["dtype"],
+            recipe=base.get("recipe", 1),
+            **hub,
+        )
         if fingerprint(loaded) != base["codes_sha256"]:
             raise QuZOError(f"{name} is not the model that {folder} was trained for. Give that one as --model.")
         return cls(loaded, open_tokenizer(name, **hub), generator.to(loaded.device), limits)

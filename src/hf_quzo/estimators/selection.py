@@ -33,7 +33,8 @@ def matches(name: str, patterns: Patterns) -> bool:
 
 
 def chosen_layers(model: nn.Module, patterns: Patterns) -> dict[str, QuantLinear]:
-    layers = quantized_layers(model)
+    in_body = set(body_of(model).modules())  # a quantized head may share its codes with the embedding
+    layers = {name: layer for name, layer in quantized_layers(model).items() if layer in in_body}
     chosen = {name: layer for name, layer in layers.items() if matches(name, patterns)}
     if not chosen:
         kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))

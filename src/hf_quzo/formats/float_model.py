@@ -38,7 +38,7 @@ def export_model(model: Any, folder: str | Path, dtype: torch.dtype | str | None
     with torch.device("meta"):
         plain = type(source)(config).to(target_dtype)
     state: dict[str, Tensor] = {}
-    copies: dict[int, Tensor] = {}  # so that tied weights stay tied
+    copies: dict[int, tuple[Tensor, Tensor]] = {}  # so that tied weights stay tied
     for key in plain.state_dict():
         if key in state:
             continue
@@ -49,7 +49,7 @@ def export_model(model: Any, folder: str | Path, dtype: torch.dtype | str | None
             tensor = getattr(module, leaf)
             value = as_rows(shape, tensor) if leaf == "weight" and type(module) is nn.Linear else tensor
             value = value.detach().to("cpu", target_dtype if value.is_floating_point() else None).contiguous()
-            shared = copies.setdefault(id(tensor), value) if module is original else value
+            shared = copies.setdefault(id(tensor), (tensor, value))[1] if module is original else value
             state[f"{owner}.{leaf}".lstrip(".")] = shared
     head, embedding = plain.get_output_embeddings(), plain.get_input_embeddings()
     names = {module: f"{name}.weight" for name, module in plain.named_modules(remove_duplicate=False)}

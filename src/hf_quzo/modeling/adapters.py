@@ -12,14 +12,17 @@ from torch import nn
 
 from hf_quzo.errors import QuZOError, check_format_version
 from hf_quzo.modeling import plugin
+from hf_quzo.modeling.gguf import save_gguf
 from hf_quzo.modeling.layers import float_layer
+from hf_quzo.modeling.recipes import float_embedding, float_vocabulary
 from hf_quzo.modeling.structure import body_of, plain_name, replace_module, without_peft
 from hf_quzo.modeling.weight_files import open_weights
+from hf_quzo.quant.frozen import QuantEmbedding
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
 from hf_quzo.repositories import ADAPTER_CONFIG, BASE_FOLDER, BASE_RECORD, commit_of, find_file, find_optional_file
 
 RECORD_NAME = BASE_RECORD
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def fingerprint(model: nn.Module) -> str:
@@ -35,6 +38,19 @@ def float_modules_to_save(model: nn.Module) -> None:
     for name, module in list(model.named_modules()):
         if ".modules_to_save." in name and isinstance(module, QuantLinear):
             replace_module(model, name, float_layer(module).requires_grad_(True))
+        elif ".modules_to_save." in name and isinstance(module, QuantEmbedding):
+            replace_module(model, name, float_embedding(module))
+
+
+def add_adapter(model: Any, config: Any) -> Any:
+    """`peft.get_peft_model`, with float weights for whatever it trains whole."""
+    from peft import get_peft_model
+
+    if getattr(config, "trainable_token_indices", None):
+        float_vocabulary(model)
+    model = get_peft_model(model, config)
+    float_modules_to_save(model)
+    return model
 
 
 def save_base_record(model: nn.Module, folder: str | Path) -> None:
@@ -47,7 +63,7 @@ def save_base_record(model: nn.Module, folder: str | Path) -> None:
         _save_base(base, Path(folder, BASE_FOLDER))
     quantization = plugin.describe(base)
     record = {
-        "format_version": FORMAT_VERSION,
+        "format_version": quantization.format_version,
         "weights": quantization.weights,
         "activations": quantization.activations,
         "modules": quantization.modules,
@@ -69,6 +85,8 @@ def revision_of(model: Any) -> str | None:
 def _save_base(base: Any, folder: Path) -> None:
     from safetensors.torch import save_file
 
+    if hasattr(base, "gguf_source"):
+        return save_gguf(base, folder)
     adapter_parts = {name for module in base.modules() for name in getattr(module, "adapter_layer_names", ())}
     tensors = dict([*base.named_parameters(), *base.named_buffers()])  # tied weights appear once
     persistent = {plain_name(name) for name in base.state_dict()}
@@ -78,10 +96,11 @@ def _save_base(base: Any, folder: Path) -> None:
         if adapter_parts.isdisjoint(name.split(".")) and plain_name(name) in persistent
     }
     state |= {f"{plain_name(name)}.weight": torch.empty(0) for name in quantized_layers(base)}
-    plugin.describe(base)
+    if plugin.describe(base).tied:
+        state = {name: tensor for name, tensor in state.items() if name != "lm_head.codes"}
     base.config.dtype, base.config.architectures = base.dtype, [type(base).__name__]
     base.config.save_pretrained(folder)
-    save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
+    return save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
 
 
 def is_adapter(name: str, **hub: Any) -> bool:
@@ -90,7 +109,7 @@ def is_adapter(name: str, **hub: Any) -> bool:
 
 def load_adapter(name: str, load_base: Callable[..., Any], asked: dict[str, Any], hub: dict[str, Any]) -> Any:
     """Load the base as it was recorded, except where `asked` says otherwise, and put the adapter on it."""
-    from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
+    from peft import PeftConfig, set_peft_model_state_dict
 
     config, path = PeftConfig.from_pretrained(name, **hub), find_file(name, RECORD_NAME, **hub)
     if (weights_path := find_file(name, "adapter_model.safetensors", **hub)) is None:
@@ -119,8 +138,7 @@ def load_adapter(name: str, load_base: Callable[..., Any], asked: dict[str, Any]
     # Of a prompt that a network produces, PEFT saves the output alone, which can be used but not trained further.
     config.inference_mode = getattr(config, "prefix_projection", False) or config.peft_type == "P_TUNING"
     config.base_model_name_or_path = None
-    model = get_peft_model(base, config)
-    float_modules_to_save(model)
+    model = add_adapter(base, config)
     set_peft_model_state_dict(model, tensors)
     return model.eval()
 

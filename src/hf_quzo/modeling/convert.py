@@ -8,6 +8,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.modeling import plugin
 from hf_quzo.modeling.layers import float_layer, quantize_layer
 from hf_quzo.modeling.quantization_record import METHOD, check_activations
+from hf_quzo.modeling.recipes import plan_modules, quantize_modules
 from hf_quzo.modeling.structure import block_layers, body_of, replace_module, untie_if_apart, without_peft
 from hf_quzo.quant.grids import grid_named
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
@@ -15,11 +16,21 @@ from hf_quzo.quant.linear import QuantLinear, quantized_layers
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def quantize(model: Model, weights: str | None = None, *, activations: str | None = None) -> Model:
-    """Quantize the linear layers of the model's blocks in place, and return the model.
+def quantize(
+    model: Model, weights: str | None = None, *, activations: str | None = None, recipe: int | None = None
+) -> Model:
+    """Quantize a model in place, and return it. One that hf_quzo or optimum-quanto has quantized keeps its codes.
 
-    `weights` is "int8" (the default), "int4", "int2" or "float8". A model that hf_quzo or optimum-quanto has already
-    quantized keeps its codes. `activations` is "int8", "float" or "auto", which takes int8 where it is faster.
+    Args:
+        model: A transformers model, with or without an adapter, or any torch module.
+        weights: "int8" (the default), "int4", "int2" or "float8".
+        activations: "int8", "float" or "auto", which takes int8 where it is faster.
+        recipe: 1 for the very codes that optimum-quanto gives, in the blocks' linear layers alone.
+
+    Example:
+        ```python
+        model = quantize(AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M"), "int4")
+        ```
     """
     grid, inner = grid_named(weights or "int8"), without_peft(model)
     check_activations(activations)
@@ -33,7 +44,12 @@ def quantize(model: Model, weights: str | None = None, *, activations: str | Non
     ours = quantized_layers(model)
     if ours or _quanto_layers(inner):
         _adopt_quanto_layers(inner)
-        present = sorted({layer.grid.name for layer in quantized_layers(model).values()})
+        present = sorted(
+            {
+                plugin.describe(inner).weights,
+                *(layer.grid.name for layer in quantized_layers(model).values() if not layer.grid.gguf_type),
+            }
+        )
         if not ours or activations is not None:
             plugin.attach(inner, activations)
         if weights is not None and weights not in present:
@@ -42,9 +58,8 @@ def quantize(model: Model, weights: str | None = None, *, activations: str | Non
                 "start from the float model: quantizing twice loses accuracy."
             )
         return model
-    for name in list(block_layers(model)):
-        layer: Any = body_of(model).get_submodule(name)
-        replace_module(body_of(model), name, quantize_layer(layer, grid))
+    plan, body = plan_modules(model, grid.name, recipe), body_of(model)
+    quantize_modules(inner, {body.get_submodule(name): planned for name, planned in plan.items()}, {})
     plugin.attach(inner, activations)
     return model
 

@@ -26,7 +26,7 @@ def quantize_layer(layer: nn.Linear, grid: Grid, weight: Tensor | None = None) -
 
 def float_layer(layer: QuantLinear, dtype: torch.dtype | None = None) -> nn.Linear:
     """An independent float copy."""
-    dtype = dtype or layer.scale.dtype
+    dtype = dtype or layer.dtype
     result = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
     result.weight = nn.Parameter(layer.dequantize().to(dtype))
     if layer.bias is not None:
@@ -54,4 +54,4 @@ def _gains_from_int8(layer: QuantLinear) -> bool:
     if layer.in_features < NARROWEST_INT8_INPUT or layer.codes.is_meta:
         return False
     with torch.autocast(layer.codes.device.type, enabled=False):
-        return matmul.integer_kernel(layer.codes.device, layer.grid) is not None
+        return layer.matrix.kernel is not None

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,14 @@ import transformers
 from transformers import AutoConfig, GenerationConfig
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.gguf_file import GGUFFile
 from hf_quzo.modeling import adapters
+from hf_quzo.modeling.calibration import calibrate
 from hf_quzo.modeling.convert import quantize
-from hf_quzo.modeling.quantization_record import METHOD, QuantizationRecord, check_activations
+from hf_quzo.modeling.gguf import load_gguf, read_config, read_tokenizer
+from hf_quzo.modeling.quantization_record import GGUF, METHOD, QuantizationRecord, check_activations
 from hf_quzo.modeling.weight_files import lazy_tensors
-from hf_quzo.repositories import HUB_OPTIONS, commit_of, explaining, find_optional_file
+from hf_quzo.repositories import HUB_OPTIONS, base_of, commit_in, commit_of, explaining, find_gguf, find_optional_file
 
 _OTHER_ROUTES = {"config", "gguf_file", "state_dict", "trust_remote_code", "variant"}
 LARGEST_FP32_WIDTH = 2560  # above it, fp32 embeddings would add gigabytes
@@ -27,22 +31,39 @@ def load_model(
     activations: str | None = None,
     dtype: torch.dtype | str | None = None,
     auto_class: Any = None,
+    recipe: int | None = None,
+    calibration: Iterable[Sequence[int]] | None = None,
     **options: Any,
 ) -> Any:
-    """Open a float checkpoint, a model that hf_quzo saved, or a PEFT adapter with its base.
+    """Open a float checkpoint, a GGUF file, a model that hf_quzo saved, or a PEFT adapter with its base.
 
     Args:
-        name: A Hub id or a folder.
+        name: A Hub id, a folder, a `.gguf` file, or `owner/repo:Q4_K_M` for one on the Hub.
         weights: "int8", "int4", "int2", "float8", or "none" to leave a float checkpoint as it is. Unset, a saved
             model keeps its own and a float one gets int8.
         activations: "int8", "float" or "auto". Unset, a saved model keeps its own.
         dtype: The compute type. Unset, a saved model keeps its own; a float checkpoint gets fp32 on a CPU, unless
             it is large, and its own type otherwise.
         auto_class: Such as `AutoModelForSequenceClassification`. Unset, the class is read from the config.
+        recipe: 1 for the very codes that optimum-quanto gives, in the blocks' linear layers alone.
+        calibration: Rows of token ids. A float checkpoint's int4 codes are rounded so that their errors cancel on them.
         options: Passed to `from_pretrained`, such as `device_map` or `revision`.
+
+    Example:
+        ```python
+        model = load_model("HuggingFaceTB/SmolLM2-135M", weights="int4")
+        model = load_model("SmolLM2-135M-Instruct-Q4_K_M.gguf")
+        ```
     """
     name, hub = os.path.expanduser(name), {key: options[key] for key in HUB_OPTIONS if key in options}  # noqa: PTH111
     check_activations(activations)
+    if (path := find_gguf(name, **hub)) is not None:
+        if weights not in (None, "none", GGUF) or auto_class not in (None, transformers.AutoModelForCausalLM):
+            raise QuZOError(f"{name} keeps its own types and its own head. Leave `weights` and `auto_class` unset.")
+        model = load_gguf(path, activations, dtype, options.get("device_map"))
+        model.name_or_path = model.config.name_or_path = name
+        model.hub_commit = commit_in(path)
+        return model
     if adapters.is_adapter(name, **hub):
         asked = {"weights": weights, "activations": activations, "dtype": dtype, "auto_class": auto_class}
         rest = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
@@ -52,11 +73,13 @@ def load_model(
     if saved is not None:
         _check_saved(name, saved, weights)
     elif weights != "none":
-        options["quantization_config"] = QuantizationRecord(weights or "int8", activations, modules)
+        options["quantization_config"] = QuantizationRecord(weights or "int8", activations, modules, recipe=recipe)
     if dtype is None and saved is None and options.get("device_map") in (None, "cpu"):
         dtype = default_dtype(config)
     model = _stream(auto_class or model_class(config), name, hub, dtype=dtype or config.dtype or "auto", **options)
     model.hub_commit = commit_of(name, **hub)
+    if calibration is not None and saved is None and weights == "int4":
+        calibrate(model, lazy_tensors(name, **hub) or {}, calibration)
     return quantize(model, activations=activations) if saved is not None and activations is not None else model
 
 
@@ -124,3 +147,35 @@ def skeleton(config: Any) -> Any:
     with torch.device("meta"):
         named = model_class(config)
         return named.from_config(config) if hasattr(named, "from_config") else named(config)
+
+
+def load_tokenizer(name: str | Path, **hub: Any) -> Any:
+    """Open the tokenizer of anything that `load_model` opens.
+
+    Args:
+        name: A Hub id, a folder, a `.gguf` file, or `owner/repo:Q4_K_M`.
+        hub: Options such as `revision` or `token`.
+
+    Example:
+        ```python
+        tokenizer = load_tokenizer("SmolLM2-135M-Instruct-Q4_K_M.gguf")
+        ```
+    """
+    name = os.path.expanduser(name)  # noqa: PTH111
+    if (path := find_gguf(name, **hub)) is None and not find_optional_file(name, "tokenizer_config.json", **hub):
+        name, hub = base_of(name)
+        path = find_gguf(name, **hub)
+    if path is not None:
+        return read_tokenizer(GGUFFile(path).metadata)
+    with explaining(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one when the files are missing
+        raise QuZOError(f"{name} has no tokenizer. Save the model's tokenizer in the same folder.")
+    return tokenizer
+
+
+def load_config(name: str) -> Any:
+    """The config of a model, or of an adapter's base."""
+    name, hub = (name, {}) if find_gguf(name) else base_of(name)
+    path = find_gguf(name, **hub)
+    return _read_config(name, **hub) if path is None else read_config(GGUFFile(path))

@@ -9,11 +9,22 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_quzo.errors import QuZOError, UntrainedHeadError
-from hf_quzo.modeling.layers import as_rows, quantize_layer, set_activations
-from hf_quzo.modeling.quantization_record import METHOD, QuantizationRecord
-from hf_quzo.modeling.structure import block_layers, body_of, is_float_linear, plain_name, replace_module
+from hf_quzo.modeling.layers import set_activations
+from hf_quzo.modeling.quantization_record import GGUF, METHOD, QuantizationRecord
+from hf_quzo.modeling.recipes import (
+    EXPERT_MATRICES,
+    FOUR_BITS,
+    modules_of,
+    plan_modules,
+    quantize_head,
+    quantize_modules,
+    quantized_module,
+    shares_codes,
+)
+from hf_quzo.modeling.structure import body_of, is_float_linear, plain_name, replace_module
+from hf_quzo.quant.fitting import fit_codes, stored_grid
+from hf_quzo.quant.frozen import QuantEmbedding, QuantTable
 from hf_quzo.quant.grids import grid_named
-from hf_quzo.quant.layouts.quanto import Codes
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
 from hf_quzo.repositories import TASK_FILE, find_optional_file
 
@@ -51,25 +62,30 @@ class Quantizer(HfQuantizer):
         if self.pre_quantized and checkpoint_files:  # `load_model` gives none, and is how a new head is asked for
             _refuse_random_head(model)
         if record.modules is None:
-            record.modules = dict.fromkeys(block_layers(model), record.weights)
-        self._waiting = {body.get_submodule(name): grid_named(grid) for name, grid in record.modules.items()}
+            record.modules = plan_modules(model, record.weights, record.recipe)
+        self._waiting = {body.get_submodule(name): grid for name, grid in record.modules.items()}
+        self._arrived: dict[nn.Module, dict[str, Any]] = {}
         if not self.pre_quantized:
             return
         for name in record.modules:
-            old: Any = body.get_submodule(name)
-            rows, columns = as_rows(old, old.weight).shape
-            codes = Codes.empty(self._waiting.pop(old), (rows, columns), old.weight.dtype, "meta")
-            layer = QuantLinear(codes, old.bias)
+            old = body.get_submodule(name)
+            layer: Any = quantized_module(old, self._waiting.pop(old), empty=True)
             if rank := record.pending.get(name):
-                layer.pending_left = torch.empty(rows, rank, dtype=torch.float32, device="meta")
-                layer.pending_right = torch.empty(rank, columns, dtype=torch.float32, device="meta")
+                layer.pending_left = torch.empty(layer.out_features, rank, dtype=torch.float32, device="meta")
+                layer.pending_right = torch.empty(rank, layer.in_features, dtype=torch.float32, device="meta")
             replace_module(body, name, layer)
-        guards = [name.replace(".", r"\.") + r"\.weight$" for name in record.modules]
+        quantize_head(model, record.tied, empty=True)
+        if shares_codes(model):
+            model.get_output_embeddings().codes = None  # they are stored once
+        guards = [name.replace(".", r"\.") + r"\.weight$" for name in (*record.modules, *quantized_layers(model))]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *guards}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        """An embedding arrives in float, so that transformers can tie the head to it."""
         owner, _dot, leaf = param_name.rpartition(".")
-        return leaf == "weight" and model.get_submodule(owner) in self._waiting
+        if leaf not in ("weight", *EXPERT_MATRICES):
+            return False
+        return (module := model.get_submodule(owner)) in self._waiting and not isinstance(module, nn.Embedding)
 
     def get_quantize_ops(self) -> ConversionOps:
         return _QuantizeOnArrival(self)
@@ -79,12 +95,14 @@ class Quantizer(HfQuantizer):
         return None if keeps_fp32 else super().get_new_dtype(converter, param, dtype)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        for name, module in list(model.named_modules()):
-            if module in self._waiting:  # absent from the checkpoint, so transformers has just initialised it
-                replace_module(model, name, quantize_layer(module, self._waiting[module]))
-        self._waiting = {}
+        head, record = model.get_output_embeddings(), self.quantization_config
+        if self.pre_quantized and isinstance(head, QuantLinear) and record.tied:
+            head.codes = model.get_input_embeddings().codes
         if self.pre_quantized:
             _check_all_loaded(model)
+        else:  # the embedding, fused experts, and any layer that the checkpoint lacks and transformers has initialised
+            quantize_modules(model, self._waiting, self._arrived)
+        self._waiting, self._arrived = {}, {}
         for name, (owner, leaf) in _unsaved_buffers(model).items():
             if dtype := HALF_TYPES.get(self.quantization_config.half_buffers.get(name, "")):
                 setattr(owner, leaf, getattr(owner, leaf).to(dtype))
@@ -95,7 +113,14 @@ class Quantizer(HfQuantizer):
         state = model.state_dict()
         # An empty `weight` has the wrong shape for a float layer. That makes transformers raise when hf_quzo is not
         # imported, where it would otherwise fill the layer with random numbers.
-        state |= {f"{name}.weight": torch.empty(0) for name in quantized_layers(model)}
+        state |= {
+            f"{name}.weight": torch.empty(0)
+            for name, part in model.named_modules()
+            if isinstance(part, QuantLinear | QuantEmbedding)
+        }
+        for name, layer in quantized_layers(model).items():
+            if record.tied and layer is model.get_output_embeddings():
+                del state[f"{name}.codes"]
         return state, {"hf_quzo_format_version": str(record.format_version)}
 
 
@@ -111,11 +136,15 @@ class _QuantizeOnArrival(ConversionOps):
             if not self.hf_quantizer.param_needs_quantization(model, key):
                 rest[key] = value
                 continue
-            name, weight = key.removesuffix(".weight"), value[0] if isinstance(value, list) else value
-            old = model.get_submodule(name)
-            if weight.shape != old.weight.shape:
+            (name, _dot, leaf), weight = key.rpartition("."), value[0] if isinstance(value, list) else value
+            old, waiting = model.get_submodule(name), self.hf_quantizer._waiting
+            if weight.shape != getattr(old, leaf).shape:
                 raise QuZOError(f"{key} has shape {tuple(weight.shape)}, which does not match the model's config.")
-            replace_module(model, name, quantize_layer(old, self.hf_quantizer._waiting.pop(old), weight))
+            if leaf == "weight":
+                replace_module(model, name, quantized_module(old, waiting.pop(old), {leaf: weight}))
+            else:  # one of two matrices
+                codes = fit_codes(weight.flatten(0, 1), stored_grid(waiting[old]))
+                self.hf_quantizer._arrived.setdefault(old, {})[leaf] = codes
             missing_keys.discard(key)
         return rest
 
@@ -133,16 +162,18 @@ def _refuse_random_head(model: Any) -> None:
 
 
 def _check_all_loaded(model: nn.Module) -> None:
-    for name, layer in quantized_layers(model).items():
-        for part, tensor in layer.named_buffers():
-            if not getattr(tensor, "_is_hf_initialized", False):
+    for name, layer in model.named_modules():
+        for part, tensor in layer.named_buffers(recurse=False) if isinstance(layer, QuantLinear | QuantTable) else ():
+            if part != "anchor" and not getattr(tensor, "_is_hf_initialized", False):
                 raise QuZOError(f"The checkpoint lacks {name}.{part}, so it is incomplete. Copy or download it again.")
 
 
 def _unsaved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     modules = body_of(model).named_modules()
     return {
-        f"{name}.{leaf}": (part, leaf) for name, part in modules for leaf in sorted(part._non_persistent_buffers_set)
+        f"{name}.{leaf}": (part, leaf)
+        for name, part in modules
+        for leaf in sorted(part._non_persistent_buffers_set - {"anchor"})
     }
 
 
@@ -152,9 +183,10 @@ def describe(model: Any) -> QuantizationRecord:
     first = next(iter(layers.values()))
     dtypes = {name: str(getattr(getattr(*place), "dtype", "")) for name, place in _unsaved_buffers(model).items()}
     record = QuantizationRecord(
-        weights=first.grid.name,
+        weights=GGUF if hasattr(model, "gguf_source") else "int4" if first.grid.name == FOUR_BITS else first.grid.name,
+        tied=shares_codes(model),
         activations="int8" if first.int8_activations else "float",
-        modules={name: layer.grid.name for name, layer in layers.items()},
+        modules=modules_of(model),
         pending={name: layer.pending_left.shape[1] for name, layer in layers.items() if layer.pending_left is not None},
         half_buffers={name: dtype for name, dtype in dtypes.items() if dtype in HALF_TYPES},
     )

@@ -6,10 +6,11 @@ from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_quzo.errors import QuZOError, check_format_version
-from hf_quzo.quant.grids import grid_named
+from hf_quzo.quant.grids import GRIDS, grid_named
 
 METHOD = "quzo"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+GGUF = "gguf"  # the `weights` of a model that keeps a file's own mix of types
 ACTIVATIONS = ("auto", "int8", "float")
 
 
@@ -24,7 +25,8 @@ class QuantizationRecord(QuantizationConfigMixin):
     """`modules` gives each quantized layer's grid and `pending` the rank of its unrounded updates, if any.
 
     Layers are named from the model's body, so that the codes also load under another head. `half_buffers` are those
-    that are not saved, such as rotary frequencies, and that `model.to(dtype)` has rounded.
+    that are not saved, such as rotary frequencies, and that `model.to(dtype)` has rounded. `tied` says that the head
+    shares a quantized embedding's codes. Until `modules` is known, `recipe` decides them.
     """
 
     def __init__(
@@ -35,12 +37,17 @@ class QuantizationRecord(QuantizationConfigMixin):
         pending: dict[str, int] | None = None,
         half_buffers: dict[str, str] | None = None,
         format_version: int = FORMAT_VERSION,
+        recipe: int | None = None,
+        tied: bool = False,
         **_: Any,
     ) -> None:
         check_format_version(format_version, FORMAT_VERSION, "The model's config.json")
         self.quant_method = METHOD
-        self.format_version = FORMAT_VERSION
-        self.weights = grid_named(weights).name
+        # A model that version 1 can hold stays at that, so that earlier releases open it.
+        self.format_version = 1 if modules is not None and set(modules.values()) <= GRIDS.keys() else FORMAT_VERSION
+        self.recipe = recipe if modules is None else self.format_version
+        self.tied = tied
+        self.weights = weights if weights == GGUF else grid_named(weights).name
         self.activations = check_activations(activations)
         self.modules = modules
         self.pending = pending or {}

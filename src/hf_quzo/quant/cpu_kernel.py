@@ -15,7 +15,7 @@ VARIANTS = ("avx2", "avx512", "vnni")
 
 class _Product(ctypes.Structure):
     _fields_ = [(name, ctypes.c_void_p) for name in ("x", "rows", "codes", "scale", "shift", "y")] + [
-        (name, ctypes.c_int64) for name in ("m", "n", "k", "bits", "group", "threads")
+        (name, ctypes.c_int64) for name in ("m", "n", "k", "bits", "group", "threads", "type")
     ]
 
 
@@ -41,10 +41,18 @@ def product(variant: str, x: Tensor, codes: Layout, rows: Tensor | None) -> Tens
     y = (torch.empty if rows is None else torch.zeros)(len(x), codes.shape[0], dtype=torch.float32)
     pointers = [None if tensor is None else tensor.data_ptr() for tensor in (x, rows, data, scale, shift, y)]
     count = len(x if rows is None else rows)
-    job = _Product(*pointers, count, *codes.shape, codes.grid.bits, codes.group_size, torch.get_num_threads())
+    sizes = (count, *codes.shape, codes.grid.bits, codes.group_size)
+    job = _Product(*pointers, *sizes, torch.get_num_threads(), codes.grid.gguf_type)
     if count and getattr(_library(), f"product_{variant}")(ctypes.byref(job)):
         raise MemoryError("Out of memory in a quantized layer. Use a smaller batch.")
     return y
+
+
+def dequantize(blocks: Tensor, gguf_type: int, shape: tuple[int, int]) -> Tensor:
+    blocks, out = blocks.contiguous(), torch.empty(shape, dtype=torch.float32)
+    source, target = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (blocks, out))
+    _library().dequantize(ctypes.c_int64(gguf_type), source, ctypes.c_int64(out.numel()), target)
+    return out
 
 
 def add_rounded(codes: Tensor, change: Tensor, scale: Tensor, noise: Tensor, offset: float) -> tuple[int, int]:

@@ -16,6 +16,7 @@ class Grid:
     bits: int
     low: float
     high: float
+    gguf_type: int = 0  # its number, if it is one of GGUF's block types
 
     @property
     def affine(self) -> bool:

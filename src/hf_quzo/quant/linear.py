@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_quzo.quant import matmul
 from hf_quzo.quant.grids import Grid
 from hf_quzo.quant.layouts import Layout
+from hf_quzo.quant.views import read_only_view
 
 # Stands in for `QuantLinear.product` while an estimator measures.
 ProductOverride = Callable[[Tensor, Tensor | None], Tensor]
@@ -36,12 +38,13 @@ class QuantLinear(nn.Linear):
     """
 
     codes: Tensor
-    scale: Tensor
+    anchor: Tensor
+    scale: Tensor | None
     shift: Tensor | None
     pending_left: Tensor | None
     pending_right: Tensor | None
 
-    def __init__(self, codes: Layout, bias: nn.Parameter | None) -> None:
+    def __init__(self, codes: Layout, bias: nn.Parameter | None, dtype: torch.dtype = torch.float32) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = codes.shape
         self.grid: Grid = codes.grid
@@ -53,6 +56,8 @@ class QuantLinear(nn.Linear):
         self.register_buffer("codes", codes.data)
         self.register_buffer("scale", codes.scale)
         self.register_buffer("shift", codes.shift)
+        if codes.scale is None:  # something must follow `model.to(dtype)`
+            self.register_buffer("anchor", torch.empty(0, dtype=dtype), persistent=False)
         self.register_buffer("pending_left", None)
         self.register_buffer("pending_right", None)
         self.register_parameter("bias", bias)
@@ -64,10 +69,12 @@ class QuantLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """The codes as an optimum-quanto tensor that shares their memory and refuses to be written to."""
-        from hf_quzo.quant.quanto_bridge import quanto_view
+        return read_only_view(self.matrix, self.dtype)
 
-        return quanto_view(self.matrix)  # type: ignore[arg-type]
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the float layer that it stands for."""
+        return (self.anchor if self.scale is None else self.scale).dtype
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -128,11 +135,13 @@ class _FrozenProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        weight = ctx.layer.dequantize().to(gradient.dtype)
-        if ctx.rows is None:
-            return gradient @ weight, None, None
-        result = gradient.new_zeros(len(gradient), weight.shape[1])
-        return result.index_copy_(0, ctx.rows, gradient[ctx.rows] @ weight), None, None
+        layer, wanted = ctx.layer, gradient if ctx.rows is None else gradient[ctx.rows]
+        result = matmul.transposed_product(wanted, layer.matrix)
+        if layer.pending_left is not None:
+            result.addmm_(wanted @ layer.pending_left.to(wanted.dtype), layer.pending_right.to(wanted.dtype))
+        if ctx.rows is not None:
+            result = result.new_zeros(len(gradient), result.shape[1]).index_copy_(0, ctx.rows, result)
+        return result, None, None
 
 
 def quantized_layers(model: nn.Module) -> dict[str, QuantLinear]:

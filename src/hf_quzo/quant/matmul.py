@@ -63,8 +63,17 @@ def float_product(x: Tensor, codes: Layout, rows: Tensor | None = None, edit: Ti
     return y if rows is None else y.new_zeros(len(x), y.shape[1]).index_copy_(0, rows, y)
 
 
+def transposed_product(y: Tensor, codes: Layout) -> Tensor:
+    """y·W, one tile at a time. Tiles that meet only zeros are skipped, as most of a head's do for a few labels."""
+    x, used = y.new_zeros(len(y), codes.shape[1]), y.any(0)
+    for tile in codes.tiles(FLOAT_TILE if y.is_cpu else None):
+        if used[tile].any():
+            x.addmm_(y[:, tile], codes.dequantize(tile).to(y.dtype))
+    return x
+
+
 def int8_product(x: Tensor, codes: Layout, rows: Tensor | None = None) -> Tensor:
-    return (integer_kernel(x.device, codes.grid) or _rounded_float_product)(x, codes, rows)
+    return (codes.kernel or _rounded_float_product)(x, codes, rows)
 
 
 def _rounded_float_product(x: Tensor, codes: Layout, rows: Tensor | None) -> Tensor:

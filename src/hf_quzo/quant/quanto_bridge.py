@@ -1,57 +1,28 @@
 """Conversions between our layers and optimum-quanto's tensors. quanto's own kernels are never run."""
 
 import dataclasses
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from optimum.quanto import qtypes
 from optimum.quanto.tensor.packed import PackedTensor
 from optimum.quanto.tensor.weights import WeightQBitsTensor, WeightQBytesTensor
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.quant.grids import GRIDS
 from hf_quzo.quant.layouts.base import SMALLEST_SCALE
 from hf_quzo.quant.layouts.quanto import Codes
+from hf_quzo.quant.views import ReadOnly
 
 QUANTO_NAMES = {"int8": "qint8", "int4": "qint4", "int2": "qint2", "float8": "qfloat8_e4m3fn"}
 
 
-def _refuse_write(*_: Any) -> NoReturn:
-    raise QuZOError(
-        "A quantized weight cannot be edited in place. To merge an adapter use hf_quzo.merge_adapter(model); "
-        "for an ordinary float model use hf_quzo.export_model(model, folder)."
-    )
-
-
-class _ReadOnly:
-    """quanto drops writes to its tensors without a word, which loses merged adapters. These raise."""
-
-    codes: Codes
-    dtype: torch.dtype
-    _is_hf_initialized = True
-    __torch_function__ = torch._C._disabled_torch_function_impl
-    data: Any = property(lambda self: self, _refuse_write)
-
-    def dequantize(self) -> Tensor:
-        return self.codes.dequantize().to(self.dtype)
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        if op is torch.ops.aten.detach.default:
-            return quanto_view(args[0].codes)
-        if op._schema.is_mutable and isinstance(args[0], _ReadOnly):
-            _refuse_write()
-        args, kwargs = tree_map_only(_ReadOnly, _ReadOnly.dequantize, (args, kwargs or {}))
-        return op(*args, **kwargs)
-
-
-class _BytesView(_ReadOnly, WeightQBytesTensor):
+class _BytesView(ReadOnly, WeightQBytesTensor):
     pass
 
 
-class _BitsView(_ReadOnly, WeightQBitsTensor):
+class _BitsView(ReadOnly, WeightQBitsTensor):
     pass
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.repositories import TASK_FILE
-from hf_quzo.storage import write_json
+from hf_quzo.storage import writing_file
 from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.multiple_choice import MultipleChoice
@@ -17,23 +17,34 @@ KINDS: dict[str, type[Task]] = {task.kind: task for task in (Classification, Mul
 _VERSION = 1
 
 
+def task_as_json(task: Task) -> str:
+    return json.dumps({"version": _VERSION, "kind": task.kind, **asdict(task)}, indent=2, ensure_ascii=False)
+
+
 def save_task(task: Task, folder: str | Path) -> None:
-    write_json(Path(folder) / TASK_FILE, {"version": _VERSION, "kind": task.kind, **asdict(task)})
+    with writing_file(Path(folder) / TASK_FILE) as draft:
+        draft.write_text(task_as_json(task) + "\n", encoding="utf-8")
 
 
 def load_task(path: str | Path) -> Task:
     """Read a task file, or the one in a folder."""
-    path = Path(path) / TASK_FILE if Path(path).is_dir() else Path(path)
+    path = Path(path).expanduser()
+    path = path / TASK_FILE if path.is_dir() else path
     try:
-        fields = dict(json.loads(path.read_text(encoding="utf-8-sig")))
+        return task_from_json(path.read_bytes(), str(path))
+    except FileNotFoundError:
+        raise QuZOError(f"There is no task file {path}. `quzo train` saves one with each model.") from None
+
+
+def task_from_json(text: str | bytes, name: str) -> Task:
+    try:
+        fields = dict(json.loads(text))
         if (version := fields.pop("version")) != _VERSION:
-            raise QuZOError(f"{path} has version {version}, but this hf_quzo reads version {_VERSION}. Upgrade it.")
+            raise QuZOError(f"{name} has version {version}, but this hf_quzo reads version {_VERSION}. Upgrade it.")
         kind = KINDS[fields.pop("kind")]
-        fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+        fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
         return kind(**fields)
     except QuZOError:
         raise
-    except FileNotFoundError:
-        raise QuZOError(f"There is no task file {path}. `quzo train` saves one with each model.") from None
     except (ValueError, KeyError, TypeError) as error:
-        raise QuZOError(f"{path} is not a task file, or is damaged ({error}). Restore it from a copy.") from None
+        raise QuZOError(f"{name} is not a task file, or is damaged ({error}). Restore it from a copy.") from None

@@ -11,11 +11,14 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError, check_format_version
-from hf_quzo.modeling import adapters
+from hf_quzo.modeling import adapters, load_model
+from hf_quzo.modeling.gguf import restore_gguf
 from hf_quzo.modeling.layers import set_activations
 from hf_quzo.modeling.plugin import describe
 from hf_quzo.modeling.quantization_record import FORMAT_VERSION as RECORD_VERSION
-from hf_quzo.modeling.structure import has_adapter, without_peft
+from hf_quzo.modeling.quantization_record import GGUF
+from hf_quzo.modeling.recipes import adopt_modules, modules_of, shares_codes
+from hf_quzo.modeling.structure import block_layers, has_adapter, plain_name, without_peft
 from hf_quzo.modeling.weight_files import open_weights
 from hf_quzo.quant.linear import quantized_layers
 from hf_quzo.repositories import CHECKPOINT_MANIFEST, checkpoints_in
@@ -112,9 +115,20 @@ def restore(model: Any, folder: Path, manifest: dict[str, Any] | None = None) ->
     if has_adapter(model) != (folder / TRAINED_PARAMETERS).is_file():
         needs = "no adapter" if has_adapter(model) else "an adapter"
         raise QuZOError(f"{folder} is from a run with {needs}. Resume with the same `peft_config` as that run.")
-    (_restore_adapter if has_adapter(model) else _restore_codes)(model, folder)
+    _follow_recipe(model, folder)
+    restore_codes = restore_gguf if weights == GGUF else _restore_codes
+    (_restore_adapter if has_adapter(model) else restore_codes)(model, folder)
     set_activations(model, manifest["activations"])
     return manifest
+
+
+def _follow_recipe(model: Any, folder: Path) -> None:
+    """A model that is quantized afresh today may have other grids than the one that an earlier run began with."""
+    path = folder / (adapters.RECORD_NAME if has_adapter(model) else "config.json")
+    saved = _read_json(path) if path.is_file() else {}
+    theirs, ours = saved.get("quantization_config", saved).get("modules", {}), modules_of(model)
+    if theirs != ours and theirs and set(map(plain_name, block_layers(model))) <= theirs.keys() <= ours.keys():
+        adopt_modules(model, load_model(folder))
 
 
 def _restore_adapter(model: Any, folder: Path) -> None:
@@ -133,8 +147,9 @@ def _restore_codes(model: nn.Module, folder: Path) -> None:
     files = [open_weights(path) for path in sorted(folder.glob("model*.safetensors"))]
     saved = {key: file for file in files for key in file.keys()}
     layers, state = quantized_layers(model), model.state_dict()
+    head = model.get_output_embeddings() if shares_codes(model) else None
     shapes = {key: list(tensor.shape) for key, tensor in state.items() if key in saved and ".pending_" not in key}
-    lacking = [name for name in layers if f"{name}.codes" not in saved]
+    lacking = [name for name, layer in layers.items() if f"{name}.codes" not in saved and layer is not head]
     if differing := lacking + [key for key, shape in shapes.items() if saved[key].get_slice(key).get_shape() != shape]:
         raise QuZOError(f"{folder} is from another model: it does not match at {differing[0]}.")
     for key in shapes:

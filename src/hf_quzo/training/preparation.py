@@ -1,16 +1,20 @@
 """From whatever a user passes as `model` to a quantized one, with its adapter if there is to be one."""
 
 import copy
+import random
 import warnings
+from collections.abc import Iterator, Mapping
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from transformers import set_seed
+from transformers.trainer_utils import has_length
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.modeling import load_model, quantize
-from hf_quzo.modeling.adapters import float_modules_to_save
+from hf_quzo.modeling import load_model, load_tokenizer, quantize
+from hf_quzo.modeling.adapters import add_adapter, float_modules_to_save
 from hf_quzo.modeling.structure import has_adapter, without_peft
 from hf_quzo.training.config import QuZOConfig
 
@@ -24,17 +28,16 @@ def quantized(model: Any, args: QuZOConfig, **loading: Any) -> Any:
     return quantize(model, args.weights, activations=args.activations)
 
 
-def prepare_model(model: Any, args: QuZOConfig, peft_config: Any = None) -> Any:
-    model = quantized(model, args)
+def prepare_model(model: Any, args: QuZOConfig, peft_config: Any = None, data: Any = None) -> Any:
+    """An adapter's base is not calibrated on `data`, or the adapter would have to carry a copy of it."""
+    model = quantized(model, args, calibration=None if peft_config else _token_rows(data))
     if peft_config is not None:
-        from peft import get_peft_model
-
         if has_adapter(model):
             raise QuZOError("The model already has an adapter. Leave out peft_config, or call merge_adapter first.")
         set_seed(args.seed)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # GPT-2's layers are no longer transposed
-            model = get_peft_model(model, copy.deepcopy(peft_config))
+            model = add_adapter(model, copy.deepcopy(peft_config))
     if has_adapter(model):
         float_modules_to_save(model)
         if args.target_modules is not None:
@@ -44,5 +47,28 @@ def prepare_model(model: Any, args: QuZOConfig, peft_config: Any = None) -> Any:
     return model
 
 
+def _token_rows(data: Any) -> Iterator[Any]:
+    """Rows from all through a tokenized data set."""
+    count = len(data) if has_length(data) and hasattr(data, "__getitem__") else 0
+    for index in random.Random(0).sample(range(count), count):
+        if not isinstance(row := data[index], Mapping) or "input_ids" not in row:
+            return
+        yield [
+            token for token, real in zip(row["input_ids"], row.get("attention_mask", repeat(1)), strict=False) if real
+        ]
+
+
 def base_model_name(model: nn.Module) -> str:
     return str(getattr(without_peft(model), "name_or_path", ""))
+
+
+def tokenizer_for(model: Any) -> Any:
+    """That of a model which is given by name or came from a GGUF file, if it has one."""
+    source = model if isinstance(model, str | Path) else getattr(getattr(model, "gguf_source", None), "path", None)
+    try:
+        tokenizer = load_tokenizer(source) if source else None
+    except QuZOError:
+        return None
+    if tokenizer is not None:
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer

@@ -12,7 +12,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling import adapters
 from hf_quzo.modeling.structure import has_adapter
-from hf_quzo.repositories import copy_sentencepiece_files, outdated_weights
+from hf_quzo.repositories import GGUF_FILE, copy_sentencepiece_files, outdated_weights
 from hf_quzo.storage import locked, refuse_inputs, writing_folder
 from hf_quzo.training import checkpoints, replicas
 from hf_quzo.training.model_card import write_model_card
@@ -43,7 +43,8 @@ class SavingTrainer(Trainer):
     def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
         """Save the model or its adapter, with the tokenizer. A failure leaves the folder as it was."""
         folder = Path(output_dir or self.args.output_dir).expanduser()
-        refuse_inputs(folder, base_model_name(self.model))
+        for place in (folder, folder / GGUF_FILE):
+            refuse_inputs(place, base_model_name(self.model))
         if self.args.should_save:
             with writing_folder(folder, partial(outdated_weights, folder)) as draft:
                 super().save_model(str(draft), _internal_call=True)

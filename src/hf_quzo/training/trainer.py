@@ -19,7 +19,7 @@ from hf_quzo.training.choice import choose
 from hf_quzo.training.config import HOLD_THEN_DECAY, SHARDING_REMEDY, QuZOConfig
 from hf_quzo.training.losses import IGNORED, lm_targets, measuring, sparse_lm_loss
 from hf_quzo.training.optimizer import QuZOOptimizer
-from hf_quzo.training.preparation import prepare_model
+from hf_quzo.training.preparation import prepare_model, tokenizer_for
 from hf_quzo.training.saving import SavingTrainer
 from hf_quzo.training.signals import StopOnSignal
 
@@ -76,15 +76,15 @@ class QuZOTrainer(SavingTrainer):
         args = QuZOConfig.adopt(args)
         if any(part is not None for part in (*optimizers, optimizer_cls_and_kwargs)):
             raise QuZOError(_NO_FOREIGN_OPTIMIZER)
-        if isinstance(model, str) and processing_class is None:
-            processing_class = _tokenizer_of(model)
+        if processing_class is None:
+            processing_class = tokenizer_for(model)
         args._setup_devices  # noqa: B018
         args._n_gpu = min(args.n_gpu, 1)  # DataParallel's replicas would not see the perturbations
         self._peft_config, self._signals = peft_config, StopOnSignal()
         self.model_card_scores: dict[str, float] = {}
         self._optimizer: QuZOOptimizer | None = None
         super().__init__(
-            model=None if model is None else prepare_model(model, args, peft_config),
+            model=None if model is None else prepare_model(model, args, peft_config, train_dataset),
             args=args,
             data_collator=data_collator,
             train_dataset=train_dataset,
@@ -270,14 +270,3 @@ class _AtTheEnd(TrainerCallback):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.act()
-
-
-def _tokenizer_of(name: str) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError):
-        return None
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None

@@ -16,7 +16,7 @@ from hf_quzo.estimators.base import BatchLoss
 from hf_quzo.modeling.structure import has_adapter
 from hf_quzo.training.config import QuZOConfig
 from hf_quzo.training.losses import IGNORED
-from hf_quzo.training.preparation import quantized
+from hf_quzo.training.preparation import quantized, tokenizer_for
 from hf_quzo.training.saving import SavingTrainer
 from hf_quzo.training.trainer import QuZOTrainer
 from hf_quzo.training.trl_head import score_labelled_positions
@@ -88,10 +88,12 @@ def _arguments(
     loading = dict(args.model_init_kwargs or {})
     if arguments.get("quantization_config") or loading.get("quantization_config"):
         raise QuZOError("Remove quantization_config, and set weights='int8' or weights='int4' in the config instead.")
-    if isinstance(arguments["model"], str):
+    if isinstance(arguments["model"], str | Path):
         loading.setdefault("trust_remote_code", args.trust_remote_code)
         arguments["model"], args.model_init_kwargs = quantized(arguments["model"], args, **loading), None
     arguments["model"] = quantized(arguments["model"], args)
+    if arguments.get("processing_class") is None and hasattr(arguments["model"], "gguf_source"):
+        arguments["processing_class"] = tokenizer_for(arguments["model"])
     return arguments
 
 

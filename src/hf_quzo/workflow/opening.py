@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.repositories import TASK_FILE, base_of, explaining, find_optional_file
+from hf_quzo.gguf_file import TASK_KEY, GGUFFile
+from hf_quzo.repositories import TASK_FILE, explaining, find_gguf, find_optional_file, names_a_gguf
 from hf_quzo.tasks import Task, load_task
+from hf_quzo.tasks.task_file import task_from_json
 from hf_quzo.workflow.console import without_library_bars
 from hf_quzo.workflow.output import RESULTS_FILE
 
@@ -29,25 +31,20 @@ def open_model(model: str, *, use_cpu: bool = False, **loading: Any) -> Any:
 
 
 def open_tokenizer(model: str, **hub: Any) -> Any:
-    from transformers import AutoTokenizer
+    from hf_quzo.modeling import load_tokenizer
 
-    with explaining(model):
-        name, options = (model, hub) if find_optional_file(model, "tokenizer_config.json", **hub) else base_of(model)
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one when the files are missing
-        raise QuZOError(f"{model} has no tokenizer. Save the model's tokenizer in the same folder.")
-    return tokenizer
+    return load_tokenizer(model, **hub)
 
 
 def open_config(model: str) -> Any:
-    from transformers import AutoConfig
+    from hf_quzo.modeling.loading import load_config
 
-    with explaining(model):
-        name, options = base_of(model)
-        return AutoConfig.from_pretrained(name, **options)
+    return load_config(model)
 
 
 def saved_task(model: str) -> Task | None:
+    if (path := find_gguf(model)) is not None and (text := GGUFFile(path).metadata.get(TASK_KEY)):
+        return task_from_json(text, f"The task in {path}")
     path = model_file(model, TASK_FILE)
     return load_task(path) if path else None
 
@@ -66,4 +63,4 @@ def choose_batch_size(model: str, asked: int | None) -> int:
 
 def model_file(model: str, name: str) -> Path | None:
     """A file of a model's folder or Hub repository, if it has one of that name."""
-    return find_optional_file(model, name)
+    return None if names_a_gguf(model) else find_optional_file(model, name)

@@ -47,6 +47,11 @@ class Layout(Protocol):
     @abstractmethod
     def takes_int8_activations(self) -> bool: ...
 
+    @property
+    @abstractmethod
+    def kernel(self) -> Callable[..., Tensor] | None:
+        """The integer kernel for these codes on their device, if one is exact and beats float arithmetic there."""
+
     @abstractmethod
     def read(self, rows: slice) -> Tensor:
         """The codes in fp32, by group."""

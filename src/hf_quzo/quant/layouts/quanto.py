@@ -56,6 +56,10 @@ class Codes(Layout):
     def takes_int8_activations(self) -> bool:
         return self.group_size % matmul.BLOCK == 0
 
+    @property
+    def kernel(self) -> matmul.Kernel | None:
+        return matmul.integer_kernel(self.data.device, self.grid)
+
     def groups(self, rows: slice) -> slice:
         per_row = self.shape[1] // self.group_size
         return slice(rows.start * per_row, rows.stop * per_row)

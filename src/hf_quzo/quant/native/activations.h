@@ -23,7 +23,10 @@ TARGET("avx2,fma") static void round_row(const float *x, int64_t blocks, int8_t 
         _mm256_storeu_si256((__m256i *)out, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order));
         __m256i sum = _mm256_madd_epi16(_mm256_add_epi16(low, high), _mm256_set1_epi16(1));
         FOLD(_mm256_add_epi32, sum);
+        __m256i half_sum = _mm256_madd_epi16(low, _mm256_set1_epi16(1));
+        FOLD(_mm256_add_epi32, half_sum);
         info->scale = peak / 127.0f;
+        info->half_sum = _mm256_cvtsi256_si32(half_sum) * info->scale;
         info->sum = _mm256_cvtsi256_si32(sum) * info->scale;
         info->offset = -128 * _mm256_cvtsi256_si32(sum);
     }

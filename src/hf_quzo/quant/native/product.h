@@ -18,8 +18,25 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 /* One block of NR features. */
 typedef struct {
     Ints codes[QUADS][2];
-    Floats scale[2], shift[2];
+    Floats scale[2], shift[2], late_scale[2], late_shift[2]; /* the late ones are for a block's second half */
 } Panel;
+
+ATTRIBUTES static void NAME(pack_blocks)(const Product *p, int64_t first, Panel *panel) {
+    const int64_t blocks = p->k / BLOCK;
+    for (int column = 0; column < NR; column++) {
+        const int64_t start = (first + column < p->n ? first + column : p->n - 1) * blocks;
+        for (int64_t i = 0; i < blocks; i++) {
+            const Unpacked block = unpack(p->type, p->codes, start + i);
+            UNROLL for (int quad = 0; quad < QUADS; quad++)
+                ((uint32_t *)panel[i].codes[quad])[column] = ((__v8su)block.codes)[quad];
+            ((float *)panel[i].scale)[column] = block.scale[0];
+            ((float *)panel[i].shift)[column] = block.shift[0];
+            if (p->type != Q6_K) continue;
+            ((float *)panel[i].late_scale)[column] = block.scale[1];
+            ((float *)panel[i].late_shift)[column] = block.shift[1];
+        }
+    }
+}
 
 ATTRIBUTES static void NAME(pack)(const Product *p, int64_t first, Panel *panel) {
     const int64_t size = p->group, bits = p->bits, per_row = p->k / size, planes = 8 / bits;
@@ -50,36 +67,41 @@ ATTRIBUTES static void NAME(pack)(const Product *p, int64_t first, Panel *panel)
 #define PIN(value) __asm__ volatile("" : "+v"(value))
 
 ATTRIBUTES __attribute__((always_inline)) static inline void NAME(tile)(
-    const int int8, const Panel *w, int64_t blocks, const int32_t *a, const BlockInfo *info, Floats y[MR][2]) {
-    for (const Panel *end = w + blocks; w < end; w++, info += MR, a += MR * QUADS) {
-        Ints sums[MR][2];
-        EACH_SUM sums[row][half] = SPLAT(int8 ? info[row].offset : 0);
-        UNROLL for (int quad = 0; quad < QUADS; quad++) {
-            Ints codes[2] = {w->codes[quad][0], w->codes[quad][1]};
-            PIN(codes[0]);
-            PIN(codes[1]);
-            EACH_SUM {
-                Ints *sum = &sums[row][half], values = SPLAT(a[row * QUADS + quad]);
+    const int mode, const Panel *w, int64_t blocks, const int32_t *a, const BlockInfo *info, Floats y[MR][2]) {
+    const int int8 = mode == ROW_INT8 || mode == BLOCK_INT8, quads = mode == HALVES ? QUADS / 2 : QUADS;
+    for (const Panel *end = w + blocks; w < end; w++, info += MR, a += MR * QUADS)
+        UNROLL for (int from = 0; from < QUADS; from += quads) {
+            Ints sums[MR][2];
+            EACH_SUM sums[row][half] = SPLAT(int8 ? info[row].offset : 0);
+            UNROLL for (int quad = from; quad < from + quads; quad++) {
+                Ints codes[2] = {w->codes[quad][0], w->codes[quad][1]};
+                PIN(codes[0]);
+                PIN(codes[1]);
+                EACH_SUM {
+                    Ints *sum = &sums[row][half], values = SPLAT(a[row * QUADS + quad]);
 #ifdef DOT
-                *sum = (Ints)DOT(*sum, codes[half], values);
-#else /* Below 8 bits a whole block's sum fits in int16. */
-                Shorts pairs = (Shorts)MADD8(codes[half], values);
-                *sum = int8 ? *sum + WIDEN(pairs) : (Ints)((Shorts)*sum + pairs);
+                    *sum = (Ints)DOT(*sum, codes[half], values);
+#else /* The sum fits in int16 for a block of 5 bits, and for half a block of 6. */
+                    Shorts pairs = (Shorts)MADD8(codes[half], values);
+                    *sum = int8 ? *sum + WIDEN(pairs) : (Ints)((Shorts)*sum + pairs);
 #endif
-                PIN(*sum);
+                    PIN(*sum);
+                }
             }
-        }
-        EACH_SUM {
+            EACH_SUM {
 #ifndef DOT
-            if (!int8) sums[row][half] = WIDEN(sums[row][half]);
+                if (!int8) sums[row][half] = WIDEN(sums[row][half]);
 #endif
-            const Floats sum = __builtin_convertvector(sums[row][half], Floats);
-            if (int8) y[row][half] += sum * info[row].scale;
-            else y[row][half] = y[row][half] + sum * info[row].scale * w->scale[half] - w->shift[half] * info[row].sum;
+                const Floats sum = __builtin_convertvector(sums[row][half], Floats);
+                const Floats scale = (from ? w->late_scale : w->scale)[half], shift = (from ? w->late_shift : w->shift)[half];
+                const float total = mode != HALVES ? info[row].sum : from ? info[row].sum - info[row].half_sum : info[row].half_sum;
+                if (mode == ROW_INT8) y[row][half] += sum * info[row].scale;
+                else if (mode == BLOCK_INT8) y[row][half] += sum * info[row].scale * scale;
+                else y[row][half] = y[row][half] + sum * info[row].scale * scale - shift * total;
+            }
+            __asm__("" ::: "memory"); /* y belongs in memory: the registers are full */
         }
-        __asm__("" ::: "memory"); /* y belongs in memory: the registers are full */
-    }
-    if (int8) EACH_SUM y[row][half] *= w[-1].scale[half];
+    if (mode == ROW_INT8) EACH_SUM y[row][half] *= w[-1].scale[half];
 }
 
 /* Multiplies every row by one panel. Inlined, it would have to share its registers. */
@@ -90,8 +112,10 @@ ATTRIBUTES __attribute__((noinline)) static void NAME(sweep)(
         const int32_t *a = (const int32_t *)(rounded + top * p->k);
         Floats y[MR][2];
         EACH_SUM y[row][half] = (Floats){0};
-        if (p->bits == 8) NAME(tile)(1, panel, blocks, a, info + top * blocks, y);
-        else NAME(tile)(0, panel, blocks, a, info + top * blocks, y);
+        if (p->type == Q6_K) NAME(tile)(HALVES, panel, blocks, a, info + top * blocks, y);
+        else if (p->type == Q8_0) NAME(tile)(BLOCK_INT8, panel, blocks, a, info + top * blocks, y);
+        else if (p->bits == 8) NAME(tile)(ROW_INT8, panel, blocks, a, info + top * blocks, y);
+        else NAME(tile)(NARROW, panel, blocks, a, info + top * blocks, y);
         for (int64_t row = top; row < top + MR && row < p->m; row++) {
             float *out = p->y + (p->rows ? p->rows[row] : row) * p->n + first;
             if (first + NR <= p->n) memcpy(out, y[row - top], sizeof y[0]);
@@ -120,7 +144,7 @@ ATTRIBUTES int NAME(product)(const Product *p) {
 #pragma omp for schedule(guided, 2)
             for (int64_t first = 0; first < p->n; first += NR) {
                 if (!panel) continue;
-                NAME(pack)(p, first, panel);
+                (p->type ? NAME(pack_blocks) : NAME(pack))(p, first, panel);
                 NAME(sweep)(p, first, panel, rounded, info);
             }
             free(panel);

@@ -1,0 +1,89 @@
+"""From float weights to codes."""
+
+import torch
+from torch import Tensor
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.quant.grids import Grid, grid_named
+from hf_quzo.quant.layouts import Layout
+from hf_quzo.quant.layouts.base import SMALLEST_SCALE
+from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS, Blocks
+from hf_quzo.quant.layouts.quanto import Codes
+
+RANGES = (1.0, 0.94, 0.88)  # the parts of a group's range that its grid is tried on
+DAMPING = 0.1  # of the inputs' mean square. A sample has fewer tokens than some layers have inputs.
+COLUMNS_AT_ONCE = 64
+
+
+def stored_grid(name: str) -> Grid:
+    """Any grid that a saved layer can have."""
+    return BLOCK_GRIDS.get(name) or grid_named(name)
+
+
+def empty_codes(grid: Grid, shape: tuple[int, int], dtype: torch.dtype, device: torch.device | str) -> Layout:
+    return (Blocks if grid.gguf_type else Codes).empty(grid, shape, dtype, device)
+
+
+def fit_codes(weight: Tensor, grid: Grid, inputs: Tensor | None = None) -> Layout:
+    """On one of quanto's grids, or Q8_0 or Q4_1. Given some of the layer's `inputs`, Q4_1's errors cancel on them."""
+    if not grid.gguf_type:
+        return Codes.from_float(weight, grid)
+    codes = Blocks.empty(grid, (weight.shape[0], weight.shape[1]), None, weight.device)
+    energy = None if inputs is None else inputs.square().mean(0)
+    for rows in codes.tiles():
+        values = weight[rows].float().reshape(-1, codes.group_size)
+        if not values.sum().isfinite():
+            raise QuZOError("A weight matrix holds NaN or infinity and cannot be quantized. Check the checkpoint.")
+        if grid.low:
+            codes.set_scales(rows, (values.abs().amax(1, keepdim=True) / grid.high).clamp(min=2**-24), None)
+        else:
+            importance = 1.0 if energy is None else (energy + DAMPING * energy.mean()).repeat(rows.stop - rows.start)
+            codes.set_scales(rows, *_searched_scales(values, grid, importance))
+        codes.write(rows, codes.to_levels(rows, values).round_().clamp_(grid.low, grid.high))
+    if inputs is not None:
+        _compensate(codes, weight, inputs)
+    return codes
+
+
+def _searched_scales(values: Tensor, grid: Grid, importance: Tensor | float) -> tuple[Tensor, Tensor]:
+    """For each group, the scale d that least errs in Σ importance·(d·(code − z) − value)², and the shift d·z.
+
+    The zero point z is a whole number, which is all that compressed-tensors can hold.
+    """
+    importance = importance.view_as(values) if isinstance(importance, Tensor) else importance
+    low, high = values.amin(1, keepdim=True).clamp(max=0), values.amax(1, keepdim=True).clamp(min=0)
+    widest = ((high - low) / grid.high).clamp(min=SMALLEST_SCALE)
+    zero, scales, fits = (-low / widest).round(), [], []
+    for part in RANGES:
+        levels = (values / (part * widest)).round_().clamp_(-zero, grid.high - zero)
+        weighted = levels * importance
+        agreement, size = (weighted * values).sum(1, keepdim=True), (weighted * levels).sum(1, keepdim=True)
+        scales.append((agreement / size).where(size > 0, widest))
+        fits.append(agreement * scales[-1])  # the error is Σ importance·value² less this
+    scale = torch.cat(scales, 1).gather(1, torch.cat(fits, 1).argmax(1, keepdim=True)).half().float()
+    return scale, scale * zero
+
+
+def _compensate(codes: Blocks, weight: Tensor, inputs: Tensor) -> None:
+    """GPTQ: round the columns in turn, the most used first, and let those that remain make up for each one's error."""
+    whole, gram = slice(0, codes.shape[0]), inputs.T @ inputs
+    order = gram.diagonal().argsort(descending=True, stable=True)
+    gram = gram[order][:, order]
+    gram.diagonal().add_(DAMPING * gram.diagonal().mean() + 1e-20)
+    spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(gram)), upper=True)
+    spread /= spread.diagonal().clone()[:, None]
+    scale, shift = (
+        torch.as_tensor(part).view(codes.shape[0], -1).T.contiguous() for part in codes.scale_and_shift(whole)
+    )
+    columns, groups = weight.T[order].float(), (order // codes.group_size).tolist()
+    for start in range(0, len(columns), COLUMNS_AT_ONCE):
+        stop = min(start + COLUMNS_AT_ONCE, len(columns))
+        errors = columns[start:stop].clone()
+        for index in range(start, stop):
+            error, group = errors[index - start], groups[index]
+            error += shift[group]
+            columns[index] = levels = (error / scale[group]).round_().clamp_(codes.grid.low, codes.grid.high)
+            error.addcmul_(levels, scale[group], value=-1)
+            errors[index - start + 1 :].addr_(spread[index, index + 1 : stop], error, alpha=-1)
+        columns[stop:].addmm_(spread[start:stop, stop:].T, errors, alpha=-1)
+    codes.write(whole, columns[order.argsort()].T.reshape(-1, codes.group_size))
