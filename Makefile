@@ -13,7 +13,7 @@ CPU_INDEX := https://download.pytorch.org/whl/cpu
 OLDEST := $(shell sed -nE 's/^    "(transformers|accelerate|peft|trl|datasets)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 QUICK := tests/quant tests/estimators tests/test_stored_formats.py $(addprefix tests/training/test_,trainer.py checkpoints.py trl.py)
 
-.PHONY: install demo test test-oldest lint docs
+.PHONY: llama-cpp install demo test test-oldest lint docs
 
 install: $(READY)
 
@@ -38,6 +38,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2
+
+# Without llama.cpp, the tests that ask it are skipped. It needs micromamba.
+llama-cpp: $(READY)
+	test -x $(VENV)/llama.cpp/bin/llama-server || micromamba create -q -y -p $(abspath $(VENV))/llama.cpp -c conda-forge 'llama.cpp=*=cpu*'
 
 test-oldest: $(READY)
 	rm -rf $(VENV)/oldest

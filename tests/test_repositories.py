@@ -9,9 +9,10 @@ import pytest
 import torch
 from huggingface_hub.utils._http import default_client_factory
 from runs import trainer_for
-from tiny import logits_of, save_tiny
+from tiny import logits_of, save_tiny, tiny_model, tiny_tokenizer
 
-from hf_quzo import QuZOError, load_model, workflow
+from hf_quzo import QuZOError, load_model, quantize, workflow
+from hf_quzo.formats import export_gguf
 
 
 @pytest.fixture
@@ -81,3 +82,14 @@ def test_a_gated_model_says_how_to_log_in(hub):
 def test_a_mirrors_bare_404_is_a_missing_file(hub):
     hub["adapter_config.json"] = httpx2.Response(404)
     assert load_model("you/base").name_or_path == "you/base"
+
+
+def test_a_gguf_file_is_found_by_its_type_or_as_the_result_of_a_run(hub, tmp_path, monkeypatch):
+    export_gguf(quantize(tiny_model(), "int4"), tiny_tokenizer(), tmp_path / "run/0")
+    names = ["m-Q4_1.gguf", "m-Q8_0.gguf", "mmproj-Q4_1.gguf"]
+    (tmp_path / "files/0").mkdir(parents=True)
+    shutil.copy(tmp_path / "run/0/model.gguf", tmp_path / "files/0" / names[0])
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: names)
+    assert torch.equal(logits_of(load_model("you/files:q4_1")), logits_of(load_model("you/run")))
+    with pytest.raises(QuZOError, match=r"It has: m-Q4_1\.gguf, m-Q8_0\.gguf"):
+        load_model("you/files:Q6_K")

@@ -69,7 +69,7 @@ def test_each_kind_of_task_runs_on_each_family_of_model(kind, arch, tmp_path):
     found = workflow.train(model, data, "out", max_steps=3, quiet=True)
     assert found["task"] == kind
     assert ("exact_match" if kind == "generation" else "accuracy") in found["after"]
-    assert not same(load_model("out"), load_model(model))
+    assert same(load_model("out"), load_model(model)) == (found["kept"] == "untuned")
     assert len([row["prediction"] for row in workflow.predict("out", data, quiet=True)]) == 20
 
 
@@ -122,7 +122,7 @@ def test_a_dry_run_shows_examples_from_a_recipe_and_writes_nothing(base, tmp_pat
 def test_estimate_needs_only_a_config_for_memory_and_a_trial_for_time(base, tmp_path):
     transformers.LlamaConfig(dtype="bfloat16").save_pretrained(tmp_path / "7b")
     int8, int4 = (workflow.estimate("./7b", weights=weights)["peak_memory_bytes"] for weights in ("int8", "int4"))
-    assert int8 - int4 == pytest.approx(6.48e9 * (1 - 0.5 - 4 / 128), rel=0.01)
+    assert int8 - int4 == pytest.approx(6.48e9 * (1 - 5 / 8) + 2.62e8 * (2 - 34 / 32), rel=0.01)
     assert main(["estimate", "--model", base, "--data", "rows.csv", "--max_steps", "50", "--output", "cost.json"]) == 0
     cost = json.loads((tmp_path / "cost.json").read_text())
     assert cost["train_seconds"] == pytest.approx(50 * cost["seconds_per_step"])
@@ -157,3 +157,15 @@ def test_a_run_that_falls_back_on_qrge2_is_planned_for_it(base, monkeypatch):
     monkeypatch.setattr(QuZOTrainer, "train", lambda trainer, **_: planned.append(trainer.args.max_steps))
     assert train(base) == 0
     assert (planned, results()["estimator"]) == ([1000], "qrge2")
+
+
+@pytest.mark.parametrize("flags", [[], ["--peft", "lora"]], ids=["codes", "lora"])
+def test_a_run_that_ends_worse_keeps_the_untuned_model_and_says_so(flags, base, tmp_path, capsys):
+    assert train(base, "--max_steps", "25", folder="good") == 0
+    lines = (tmp_path / "rows.csv").read_text()
+    (tmp_path / "true.csv").write_text(lines)
+    (tmp_path / "rows.csv").write_text(lines.replace("#", "_").replace("+", "#").replace("_", "+"))
+    assert train("good", "--max_steps", "25", "--eval_data", "true.csv", *flags) == 0
+    assert "the untuned model was kept" in capsys.readouterr().out
+    assert results()["tuned"]["accuracy"] < results()["after"]["accuracy"] == 1
+    assert workflow.evaluate("out", "true.csv", quiet=True)["accuracy"] == 1

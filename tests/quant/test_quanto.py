@@ -16,7 +16,7 @@ def test_a_frozen_quanto_model_keeps_its_codes_which_are_the_ones_we_make(weight
     theirs = tiny_model(width=256).to(dtype)
     quanto.quantize(theirs, weights=QTYPES[weights], exclude="lm_head")
     quanto.freeze(theirs)
-    adopted, ours = quantize(theirs), quantize(tiny_model(width=256).to(dtype), weights)
+    adopted, ours = quantize(theirs), quantize(tiny_model(width=256).to(dtype), weights, recipe=1)
     for one, other in zip(quantized_layers(adopted).values(), quantized_layers(ours).values(), strict=True):
         assert torch.equal(one.codes, other.codes)
     adopted.save_pretrained(tmp_path)
@@ -36,7 +36,7 @@ def test_a_tied_head_that_quanto_quantized_survives_saving(arch, tmp_path):
 def test_a_model_from_quanto_config_is_taken_over(tmp_path):
     folder = save_tiny("llama", tmp_path)
     model = quantize(AutoModelForCausalLM.from_pretrained(folder, quantization_config=QuantoConfig("int4")))
-    assert torch.equal(logits_of(model), logits_of(load_model(folder, "int4")))
+    assert torch.equal(logits_of(model), logits_of(load_model(folder, "int4", recipe=1)))
     with pytest.raises(QuZOError, match="already has int4"):
         quantize(model, "int8")
 

@@ -8,7 +8,7 @@ from hf_quzo.cli.parsing import Parser
 WEIGHTS = "int8, int4, int2 or float8"
 
 
-def add_model(parser: Parser, description: str = "a Hub id or a folder") -> None:
+def add_model(parser: Parser, description: str = "a Hub id, a folder, a .gguf file or owner/repo:Q4_K_M") -> None:
     parser.add_argument("--model", required=True, metavar="ID", help=description)
 
 

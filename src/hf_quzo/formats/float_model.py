@@ -1,6 +1,8 @@
 """`export_model`: writes an ordinary float model."""
 
 import copy
+from collections.abc import Container
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,45 +11,75 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.modeling.gguf.architectures import ROPE_FACTORS
 from hf_quzo.modeling.layers import as_rows, float_layer
-from hf_quzo.modeling.merge import check_mergeable, merged_float_layer
+from hf_quzo.modeling.merge import check_mergeable, merge_adapter, merged_float_layer
 from hf_quzo.modeling.structure import is_peft, without_peft
-from hf_quzo.quant.linear import QuantLinear
-from hf_quzo.repositories import ADAPTER_CONFIG, holds_our_model, outdated_weights
+from hf_quzo.quant.linear import QuantLinear, quantized_layers
+from hf_quzo.quant.views import ReadOnly
+from hf_quzo.repositories import ADAPTER_CONFIG, GGUF_FILE, holds_our_model, outdated_weights
 from hf_quzo.storage import refuse_inputs, writing_folder
 
 
-@torch.no_grad()
 def export_model(model: Any, folder: str | Path, dtype: torch.dtype | str | None = None) -> None:
     """Write the dequantized weights, with any adapter merged exactly, as a model that needs no hf_quzo.
 
-    `model` is left as it is. The float copy is built in host memory, in `dtype` or the model's compute type.
+    Args:
+        model: A quantized model, with or without an adapter. It is left as it is.
+        folder: Where to write. It must not hold a tuned model.
+        dtype: Of the float copy, which is built in host memory. Unset, the model's compute type.
+
+    Example:
+        ```python
+        export_model(load_model("out"), "out-float", "bfloat16")
+        ```
     """
+    with exporting_to(folder, model) as draft:
+        plain, state = float_state(model, dtype)
+        plain.save_pretrained(draft, state_dict=state)
+
+
+def exporting_to(folder: str | Path, model: Any) -> AbstractContextManager[Path]:
+    folder = Path(folder).expanduser()
+    for place in (folder, folder / GGUF_FILE):
+        refuse_inputs(place, without_peft(model).name_or_path)
+    if (folder / ADAPTER_CONFIG).exists() or holds_our_model(folder):
+        raise QuZOError(f"{folder} holds a tuned model. Export to another folder.")
+    return writing_folder(folder, partial(outdated_weights, folder))
+
+
+@torch.no_grad()
+def float_state(
+    model: Any, dtype: torch.dtype | str | None, leaving: Container[str] = ()
+) -> tuple[Any, dict[str, Tensor]]:
+    """An ordinary model without weights, and its weights, but for those that `leaving` names."""
     if is_peft(model):
         check_mergeable(model)
     source = without_peft(model)
-    folder = Path(folder).expanduser()
-    refuse_inputs(folder, source.name_or_path)
-    if (folder / ADAPTER_CONFIG).exists() or holds_our_model(folder):
-        raise QuZOError(f"{folder} holds a tuned model. Export to another folder.")
     target_dtype = (getattr(torch, dtype, None) if isinstance(dtype, str) else dtype) if dtype else source.dtype
     if not isinstance(target_dtype, torch.dtype) or not target_dtype.is_floating_point:
         raise QuZOError(f"Cannot export as {dtype}. Choose float32, bfloat16 or float16.")
     config = copy.deepcopy(source.config)
-    vars(config).pop("quantization_config", None)
+    for name in ("quantization_config", "gguf_bytes"):
+        vars(config).pop(name, None)
+    if ROPE_FACTORS in getattr(getattr(source, "gguf_source", None), "tensors", ()):
+        raise QuZOError("This GGUF file holds its rotary scaling as a tensor, which no config can. Keep it as GGUF.")
     with torch.device("meta"):
         plain = type(source)(config).to(target_dtype)
     state: dict[str, Tensor] = {}
     copies: dict[int, tuple[Tensor, Tensor]] = {}  # so that tied weights stay tied
     for key in plain.state_dict():
-        if key in state:
+        if key in state or key in leaving:
             continue
         owner = key.rpartition(".")[0]
         original = _resolve(source, owner)
         module, shape = _as_float(original), plain.get_submodule(owner)
         for leaf in shape.state_dict().keys() & (shape._parameters.keys() | shape._buffers.keys()):
+            if f"{owner}.{leaf}" in leaving:
+                continue
             tensor = getattr(module, leaf)
-            value = as_rows(shape, tensor) if leaf == "weight" and type(module) is nn.Linear else tensor
+            value = tensor.dequantize() if isinstance(tensor, ReadOnly) else tensor
+            value = as_rows(shape, value) if leaf == "weight" and type(module) is nn.Linear else value
             value = value.detach().to("cpu", target_dtype if value.is_floating_point() else None).contiguous()
             shared = copies.setdefault(id(tensor), (tensor, value))[1] if module is original else value
             state[f"{owner}.{leaf}".lstrip(".")] = shared
@@ -57,8 +89,7 @@ def export_model(model: Any, folder: str | Path, dtype: torch.dtype | str | None
         config.tie_word_embeddings = False
     if source.can_generate():
         plain.generation_config = source.generation_config
-    with writing_folder(folder, partial(outdated_weights, folder)) as draft:
-        plain.save_pretrained(draft, state_dict=state)
+    return plain, state
 
 
 def _resolve(root: nn.Module, name: str) -> nn.Module:
@@ -81,3 +112,14 @@ def _as_float(module: Any) -> nn.Module:
     merged = copy.deepcopy(module)
     merged.merge(safe_merge=True)
     return merged.base_layer
+
+
+def merged_codes(model: Any) -> tuple[Any, list[str]]:
+    """A model that is codes alone, for a format that takes those, and what was lost on the way."""
+    notes = ["The adapter was rounded into the codes, which is not exact. Score the result."] * is_peft(model)
+    model = merge_adapter(copy.deepcopy(model)) if is_peft(model) else model
+    if any(layer.pending_left is not None for layer in quantized_layers(model).values()):
+        raise QuZOError("This checkpoint has updates that are not rounded in yet. Finish the run, or export as float.")
+    if any(layer.grid.name == "float8" for layer in quantized_layers(model).values()):
+        raise QuZOError("float8 codes cannot be carried over. Export as float, or tune with int8 or int4 weights.")
+    return model, notes

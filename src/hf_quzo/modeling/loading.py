@@ -58,7 +58,7 @@ def load_model(
     name, hub = os.path.expanduser(name), {key: options[key] for key in HUB_OPTIONS if key in options}  # noqa: PTH111
     check_activations(activations)
     if (path := find_gguf(name, **hub)) is not None:
-        if weights not in (None, "none", GGUF) or auto_class not in (None, transformers.AutoModelForCausalLM):
+        if weights not in (None, "none", GGUF) or (auto_class and not auto_class.__name__.endswith("ForCausalLM")):
             raise QuZOError(f"{name} keeps its own types and its own head. Leave `weights` and `auto_class` unset.")
         model = load_gguf(path, activations, dtype, options.get("device_map"))
         model.name_or_path = model.config.name_or_path = name

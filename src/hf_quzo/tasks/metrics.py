@@ -12,6 +12,7 @@ from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.task import Example, Task
 
+LOWER_IS_BETTER = ("loss", "mean_absolute_error")
 _LEVEL = 0.95
 _SHORT_ANSWER_WORDS = 10
 
@@ -47,9 +48,14 @@ def compare(before: Scores, after: Scores) -> dict[str, Any]:
     changes = [new - old for old, new in zip(before.by_row, after.by_row, strict=True)]
     change = after.metrics[after.main] - before.metrics[after.main]
     low, high = _interval(change, changes)
-    rose, fell = ("worse", "better") if after.main == "loss" else ("better", "worse")
+    rose, fell = ("worse", "better") if after.main in LOWER_IS_BETTER else ("better", "worse")
     verdict = "unclear" if len(changes) < 2 or low <= 0 <= high else rose if low > 0 else fell
     return {"metric": after.main, "change": change, "interval": [low, high], "verdict": verdict}
+
+
+def is_worse(comparison: dict[str, Any]) -> bool:
+    """By any amount, chance or not."""
+    return comparison["change"] > 0 if comparison["metric"] in LOWER_IS_BETTER else comparison["change"] < 0
 
 
 def _score_classes(labels: list[str], golds: list[Any], answers: list[int]) -> dict[str, Any]:

@@ -3,9 +3,12 @@
 import difflib
 import math
 import os
+import random
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -58,20 +61,25 @@ class Job:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise QuZOError("`quzo train` runs in one process. For several, launch a script that uses QuZOTrainer.")
         make_config(settings)  # a mistake in them should show before the model is fetched
-        tokenizer = open_tokenizer(model)
-        scorer = scorer_for(data.task, tokenizer, open_config(model))
+        config, tokenizer = open_config(model), open_tokenizer(model)
+        scorer = scorer_for(data.task, tokenizer, config)
         return cls(model, data, settings, peft, tokenizer, scorer, *encode_data(data, scorer))
 
     def config(self, output_dir: str | Path | None = None, **overrides: Any) -> QuZOConfig:
         return make_config({**self.settings, "output_dir": output_dir and str(output_dir), **overrides})
 
+    @cached_property
+    def usual_config(self) -> QuZOConfig:
+        """Made once, because making a config resets accelerate's state under any trainer that exists."""
+        return self.config()
+
     @property
     def eval_batch_size(self) -> int:
-        return self.settings.get("per_device_eval_batch_size") or self.config().per_device_train_batch_size
+        return self.settings.get("per_device_eval_batch_size") or self.usual_config.per_device_train_batch_size
 
     def planned_steps(self, estimator: str | None = None) -> int:
         """The user's steps or epochs. Otherwise a few epochs, within bounds that keep a first run short."""
-        config = self.config()
+        config = self.usual_config
         batches = math.ceil(len(self.train_rows) / config.per_device_train_batch_size)
         epoch = math.ceil(batches / config.gradient_accumulation_steps)
         if config.max_steps > 0:
@@ -87,14 +95,21 @@ class Job:
 
     def likely_estimator(self) -> str:
         """The one that was asked for, or that the model's structure allows. No weight is loaded."""
-        asked = self.config().estimator
+        asked = self.usual_config.estimator
         if asked != "auto":
             return getattr(asked, "name", asked)
         return "qrge2" if find_blocks(skeleton(open_config(self.model))) is None else "probe"
 
-    def load(self) -> Any:
+    def load(self, saved: str | None = None, *, calibrated: bool = True) -> Any:
+        """The model to tune, or what was `saved` of it. An adapter's base must be what its name brings back."""
         loading = {name: self.settings[name] for name in ("weights", "activations") if name in self.settings}
-        return open_model(self.model, use_cpu=self.config().use_cpu, **loading)
+        if calibrated and saved is None and self.peft is None:
+            loading["calibration"] = self._token_rows()
+        return open_model(saved or self.model, use_cpu=self.usual_config.use_cpu, **loading)
+
+    def _token_rows(self) -> Iterator[list[int]]:
+        for row in random.Random(0).sample(self.train_rows, len(self.train_rows)):
+            yield self.scorer.collate([row])["input_ids"][0].tolist()
 
     def trainer(self, model: Any, config: QuZOConfig, callbacks: list[TrainerCallback]) -> "TaskTrainer":
         return TaskTrainer(self, model, config, callbacks)
@@ -104,7 +119,7 @@ class Job:
         stopwatch = _Stopwatch(patience)
         with tempfile.TemporaryDirectory() as folder:
             config = self.config(folder, max_steps=max(self.planned_steps(), _TRIAL_STEPS), **_TRIAL)
-            self.trainer(self.load(), config, [stopwatch]).train()
+            self.trainer(self.load(calibrated=False), config, [stopwatch]).train()
         laps = [end - start for start, end in pairwise(stopwatch.marks)]
         return fmean(laps[1:] or laps)  # the first step also warms up
 

@@ -10,7 +10,9 @@ import torch
 
 from hf_quzo._released import keep_released_paths
 from hf_quzo.modeling.loading import default_dtype, skeleton
-from hf_quzo.modeling.structure import block_layers
+from hf_quzo.modeling.recipes import plan_modules
+from hf_quzo.modeling.structure import block_layers, body_of
+from hf_quzo.quant.fitting import stored_grid
 from hf_quzo.quant.grids import grid_named
 
 WORKING_MEMORY = 200 * 2**20  # plotting, metrics, loading and what the allocator holds back
@@ -19,20 +21,32 @@ WORKING_MEMORY = 200 * 2**20  # plotting, metrics, loading and what the allocato
 def predicted_peak(config: Any, weights: str | None, tokens: int, generated: int = 0) -> int:
     """For a batch of `tokens`, padding included, that may go on to generate more. On a CPU, libraries count too."""
     saved = getattr(config, "quantization_config", None) or {}
-    grid = grid_named(weights or saved.get("weights", "int8"))
     size = ((None if saved else default_dtype(config)) or config.dtype or torch.float32).itemsize
     model = skeleton(config)
     shapes = [tuple(layer.weight.shape) for layer in block_layers(model).values()]  # type: ignore[arg-type]
-    quantized = sum(rows * columns for rows, columns in shapes)
-    floats = sum(parameter.numel() for parameter in model.parameters()) - quantized
-    codes = quantized * (grid.bits / 8 + 2 * size / 128 * grid.affine)
+    plan = saved.get("modules") or plan_modules(model, grid_named(weights or "int8").name)
+    stored = getattr(config, "gguf_bytes", None) or _stored_bytes(model, plan, size)
     widest, width = max(map(max, shapes)), model.get_input_embeddings().weight.shape[1]
     activations = 4 * tokens * (4 * widest + 6 * width)
     text = config.get_text_config()
     key_share = (getattr(text, "num_key_value_heads", None) or text.num_attention_heads) / text.num_attention_heads
     cache = 2 * text.num_hidden_layers * width * key_share * size * (tokens + generated) if generated else 0
     libraries = 0 if torch.cuda.is_available() else psutil.Process().memory_info().rss + WORKING_MEMORY
-    return int(codes + floats * size + activations + cache + libraries)
+    return int(stored + activations + cache + libraries)
+
+
+def _stored_bytes(model: Any, plan: dict[str, str], float_size: int) -> float:
+    grids = {body_of(model).get_submodule(name): stored_grid(grid) for name, grid in plan.items()}
+    if model.get_input_embeddings() in grids:
+        grids[model.get_output_embeddings()] = grids[model.get_input_embeddings()]
+    # A block of 32 has one or two half-precision numbers, and a group of quanto's about 128 weights two floats.
+    sizes = {
+        parameter: grid.bits / 8 + ((1 + grid.affine) / 16 if grid.gguf_type else 2 * float_size / 128 * grid.affine)
+        for module, grid in grids.items()
+        for parameter in module.parameters()
+        if parameter.ndim > 1
+    }
+    return sum(parameter.numel() * sizes.get(parameter, float_size) for parameter in model.parameters())
 
 
 def peak_memory_bytes() -> int:

@@ -12,12 +12,15 @@ from hf_quzo.repositories import (
     ADAPTER_CONFIG,
     BASE_RECORD,
     CHECKPOINT_MANIFEST,
+    GGUF_FILE,
+    MODELFILE,
     TASK_FILE,
     WEIGHTS_FILE,
     WEIGHTS_INDEX,
     base_of,
     checkpoints_in,
     foreign_file_error,
+    holds_our_gguf,
     holds_our_model,
     outdated_weights,
 )
@@ -32,8 +35,9 @@ _VERSION = 1
 RUN_FILES = (
     *("config.json", "generation_config.json", TASK_FILE, RESULTS_FILE, PLOT_FILE, "README.md"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
+    *(MODELFILE, "labels.gbnf", "request.json"),
 )
-WEIGHTS_FILES = (WEIGHTS_FILE, WEIGHTS_INDEX, ADAPTER_CONFIG, "adapter_model.safetensors")
+WEIGHTS_FILES = (WEIGHTS_FILE, WEIGHTS_INDEX, GGUF_FILE, ADAPTER_CONFIG, "adapter_model.safetensors")
 
 
 class RunFolder:
@@ -47,8 +51,9 @@ class RunFolder:
         base = base_of(model)[0] if Path(model).is_dir() else None
         for place in (self.path, *self._checkpoints()):
             refuse_inputs(place, model, base)
+            refuse_inputs(place / GGUF_FILE, model, base)
         for name in {*RUN_FILES, *WEIGHTS_FILES} - {TASK_FILE}:  # a task file is written again as it was read
-            refuse_inputs(self.path / name, *inputs)
+            refuse_inputs(self.path / name, model, *inputs)
         if not overwrite and not (self.path / _RUN_FILE).exists():
             self._refuse_to_replace()
         foreign = [path for path in self._checkpoints() if not (path / CHECKPOINT_MANIFEST).exists()]
@@ -106,14 +111,14 @@ class RunFolder:
         return checkpoints_in(self.path)
 
     def _written_earlier(self) -> list[str]:
-        """The files that results.json lists. Before it had that list, no run saved a SentencePiece model."""
+        """The files that results.json lists. Before it had that list, runs saved fewer kinds."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             listed = json.loads((self.path / RESULTS_FILE).read_bytes())["files"]
             return [RESULTS_FILE, *(path.name for path in self.path.iterdir() if path.name in listed)]
-        return [name for name in RUN_FILES if name != "tokenizer.model"]
+        return [name for name in RUN_FILES if name not in ("tokenizer.model", "labels.gbnf", "request.json", MODELFILE)]
 
     def _holds_ours(self) -> bool:
-        return holds_our_model(self.path) or (self.path / BASE_RECORD).exists()
+        return holds_our_model(self.path) or holds_our_gguf(self.path) or (self.path / BASE_RECORD).exists()
 
     def _present(self, names: Sequence[str]) -> list[Path]:
         return [self.path / name for name in names if (self.path / name).exists()]

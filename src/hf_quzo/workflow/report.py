@@ -10,7 +10,7 @@ _CLASSES_SHOWN = 20
 
 
 def report_run(results: dict[str, Any]) -> str:
-    before, after = results["before"], results["after"]
+    before, after = results["before"], results.get("tuned", results["after"])
     lines = [f"{'':<20}{'before':<26}after"]
     lines += [f"{NAMES[name]:<20}{_figure(before, name):<26}{_figure(after, name)}" for name in NAMES if name in after]
     cost = f"{duration(results['train_seconds'])} with {results['estimator']}"
@@ -24,12 +24,12 @@ def report_scores(metrics: dict[str, Any]) -> str:
 
 
 def verdict(results: dict[str, Any]) -> str:
-    name, after = results["comparison"]["metric"], results["after"]
+    name, after = results["comparison"]["metric"], results.get("tuned", results["after"])
     old, new = number(name, results["before"][name]), number(name, after[name])
     change = f"{NAMES[name]} went from {old} to {new}"
     advice = "Check the examples with --dry_run, then try more steps, more rows or a larger model."
-    if results["comparison"]["verdict"] == "worse":
-        return f"Tuning did not help, it made the model worse: {change}. {advice}"
+    if results.get("kept") == "untuned":
+        return f"Tuning did not help: {change}, so the untuned model was kept. {advice}"
     if results["comparison"]["verdict"] == "unclear":
         return f"Tuning did not help measurably: {change}, which could be chance on {after['rows']:,} rows. {advice}"
     if name == "accuracy" and after["accuracy"] <= after["majority_baseline"]:

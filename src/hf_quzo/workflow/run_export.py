@@ -1,34 +1,70 @@
-"""`export`: a tuned model as an ordinary transformers folder."""
+"""`export`: a tuned model for other tools."""
 
 from pathlib import Path
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.gguf_file import TASK_KEY
 from hf_quzo.repositories import copy_sentencepiece_files
 from hf_quzo.storage import LOCK, STAGING, locked, recover, writing_folder
 from hf_quzo.tasks import save_task
+from hf_quzo.tasks.task_file import task_as_json
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.opening import model_name, open_model, open_tokenizer, saved_task
 
 DTYPES = ("float32", "bfloat16", "float16")
+FORMATS = ("float", "gguf", "compressed-tensors")
 
 
-def export(model: str | Path, output_dir: str | Path, *, dtype: str | None = None, quiet: bool = False) -> None:
-    """Write float weights, the tokenizer and the task to a new folder, which loads without hf_quzo."""
-    model, folder = model_name(model), Path(output_dir).expanduser()
+def export(
+    model: str | Path, output_dir: str | Path, *, format: str = "float", dtype: str | None = None, quiet: bool = False
+) -> None:
+    """Write a model, its tokenizer and its task to a new folder that needs no hf_quzo, and say what was not exact.
+
+    Args:
+        model: A tuned model or adapter.
+        output_dir: A folder that is new or empty.
+        format: "float" for transformers, or with the codes as they are, "gguf" or "compressed-tensors" (for vLLM).
+        dtype: For "float": "float32", "bfloat16" or "float16". Unset, the model's own.
+        quiet: Print nothing.
+
+    Example:
+        ```python
+        workflow.export("out", "out-gguf", format="gguf")
+        ```
+    """
+    model, folder, console = model_name(model), Path(output_dir).expanduser(), Console(quiet)
+    if format not in FORMATS:
+        raise QuZOError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
     if dtype not in (None, *DTYPES):
         raise QuZOError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+    if dtype and format != "float":
+        raise QuZOError(f"{format} keeps the codes as they are. Leave out --dtype.")
     with locked(folder):
         recover(folder)
         if any(path.name not in (LOCK, STAGING) for path in folder.iterdir()):
             raise QuZOError(f"{folder} is not empty. Give a new folder as --output_dir.")
-        task, tokenizer = saved_task(model), open_tokenizer(model)
-
-        from hf_quzo.formats import export_model
-
         with writing_folder(folder) as draft:
-            export_model(open_model(model, use_cpu=True), draft, dtype=dtype)
-            tokenizer.save_pretrained(draft)
-            copy_sentencepiece_files(tokenizer, draft)
-            if task:
-                save_task(task, draft)
-    Console(quiet).say(f"Exported to {folder}")
+            notes = _write(model, draft, format, dtype)
+    console.say("\n".join([*(f"Note      {note}" for note in notes), f"Exported to {folder}"]))
+
+
+def _write(model: str, draft: Path, format: str, dtype: str | None) -> list[str]:
+    from hf_quzo import formats
+    from hf_quzo.tasks.scorers import scorer_for
+    from hf_quzo.workflow.llama_cpp import write_prompting_files
+
+    task, tokenizer, loaded, notes = saved_task(model), open_tokenizer(model), open_model(model, use_cpu=True), []
+    if format == "gguf":
+        notes = formats.export_gguf(loaded, tokenizer, draft, {TASK_KEY: task_as_json(task)} if task else {})
+        if task:
+            write_prompting_files(draft, task, scorer_for(task, tokenizer, loaded.config))
+        return notes
+    if format == "float":
+        formats.export_model(loaded, draft, dtype)
+    else:
+        notes = formats.export_compressed_tensors(loaded, draft)
+    tokenizer.save_pretrained(draft)
+    copy_sentencepiece_files(tokenizer, draft)
+    if task:
+        save_task(task, draft)
+    return notes

@@ -7,16 +7,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from hf_quzo.gguf_file import TASK_KEY
 from hf_quzo.storage import write_json
 from hf_quzo.tasks import save_task
-from hf_quzo.tasks.metrics import Scores, compare
+from hf_quzo.tasks.metrics import Scores, compare, is_worse
+from hf_quzo.tasks.task_file import task_as_json
 from hf_quzo.training.checkpoints import DamagedCheckpoint, latest_whole
 from hf_quzo.training.model_card import write_model_card
 from hf_quzo.workflow.console import Console, duration, without_library_bars
 from hf_quzo.workflow.held_out import score_model
 from hf_quzo.workflow.job import Job, TaskTrainer
+from hf_quzo.workflow.llama_cpp import write_prompting_files
 from hf_quzo.workflow.memory import peak_memory_bytes
-from hf_quzo.workflow.opening import open_model
 from hf_quzo.workflow.output import PLOT_FILE, RESULTS_FILE, RunFolder
 from hf_quzo.workflow.plot import plot_run
 from hf_quzo.workflow.progress import ProgressBar, TimeLimit
@@ -42,12 +44,13 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
 
     with folder.replacing_the_run() as draft:
-        trainer.save_model(draft, _internal_call=True)  # the flag holds a push back until the scores are in
-        save_task(job.data.task, draft)
-        trainer.model.to("meta")  # or the reloaded model would be a second one in memory
-        gc.collect()
-        after = _score(job, open_model(str(draft), use_cpu=trainer.args.use_cpu), console, "Scoring the tuned model")
+        _save(job, trainer, draft)
+        after = _score(job, job.load(str(draft)), console, "Scoring the tuned model")
         results = _results(job, trainer, before, after)
+        if is_worse(results["comparison"]):
+            _save(job, job.trainer(job.load(), trainer.args, []), draft)
+            results |= {"kept": "untuned", "after": before.metrics, "tuned": after.metrics}
+            after = before
         plot_run(results, trainer.state.log_history, draft / PLOT_FILE)
         trainer.model_card_scores = {name: value for name, value in after.metrics.items() if isinstance(value, float)}
         write_model_card(trainer, draft)
@@ -58,6 +61,18 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
     if trainer.args.push_to_hub:
         _push(trainer, console)
     return results
+
+
+def _save(job: Job, trainer: TaskTrainer, draft: Path) -> None:
+    """The model leaves memory, since the one that is scored is read back from the files."""
+    if is_gguf := hasattr(trainer.model, "gguf_source") and job.peft is None:
+        trainer.model.gguf_texts[TASK_KEY] = task_as_json(job.data.task)
+    trainer.save_model(draft, _internal_call=True)  # the flag holds a push back until the scores are in
+    save_task(job.data.task, draft)
+    if is_gguf:
+        write_prompting_files(draft, job.data.task, job.scorer)
+    trainer.model.to("meta")
+    gc.collect()
 
 
 def _fit_steps(planned: int, step: float, seconds: float, console: Console) -> int:
@@ -96,6 +111,7 @@ def _results(job: Job, trainer: TaskTrainer, before: Scores, after: Scores) -> d
         "peft": job.peft,
         "seed": trainer.args.seed,
         "batch_size": trainer.args.per_device_train_batch_size,
+        "kept": "tuned",
         "steps": trainer.state.global_step,
         "train_seconds": trainer.train_seconds,
         "peak_memory_bytes": peak_memory_bytes(),

@@ -47,7 +47,7 @@ def read_config(file: GGUFFile) -> Any:
         if architecture == "gemma3":
             local = {"rope_type": "default", "rope_theta": own.get("rope.freq_base_swa", 1e4)}
             fields["rope_parameters"] = {"full_attention": fields["rope_parameters"], "sliding_attention": local}
-            fields["query_pre_attn_scalar"] = width // heads if blocks == _GEMMA_27B_BLOCKS else fields["head_dim"]
+            fields["query_pre_attn_scalar"] = gemma_attention_scale(own)
         elif architecture != "qwen2":
             fields["attention_bias"] = "blk.0.attn_q.bias" in file.tensors
         if own.get("rope.dimension_count", fields["head_dim"]) != fields["head_dim"]:
@@ -59,6 +59,12 @@ def read_config(file: GGUFFile) -> Any:
     config = AutoConfig.for_model(MODEL_TYPES[architecture], **fields, pad_token_id=None, dtype=torch.float32)
     config.gguf_bytes = sum(tensor.size for tensor in file.tensors.values())
     return config
+
+
+def gemma_attention_scale(own: dict[str, Any]) -> int:
+    """A file does not hold it. llama.cpp goes by the number of blocks."""
+    per_head = own["embedding_length"] // own["attention.head_count"]
+    return per_head if own["block_count"] == _GEMMA_27B_BLOCKS else own.get("attention.key_length", per_head)
 
 
 def tensor_namer(config: Any) -> Callable[[str], str | None]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,7 @@ def load_gguf(path: Path, activations: str | None, dtype: torch.dtype | str | No
     return model.eval()
 
 
-def save_gguf(model: Any, folder: str | Path, **_: Any) -> None:
+def save_gguf(model: Any, folder: str | Path, texts: Mapping[str, str] | None = None, **_: Any) -> None:
     """The file that the model came from, with the codes as they are now. Pending updates go into a file beside it."""
     source, folder, name_of = model.gguf_source, Path(folder).expanduser(), tensor_namer(model.config)
     refuse_inputs(folder / GGUF_FILE, source.path)
@@ -75,7 +76,7 @@ def save_gguf(model: Any, folder: str | Path, **_: Any) -> None:
 
     pending = {f"{name}.{part}": getattr(layer, part) for name, layer in layers.items() for part in _PENDING}
     with writing_folder(folder, partial(outdated_weights, folder)) as draft:
-        source.copy_to(draft / GGUF_FILE, codes, model.gguf_texts)
+        source.copy_to(draft / GGUF_FILE, codes, model.gguf_texts | dict(texts or {}))
         (draft / MODELFILE).write_text(f"{MODELFILE_MARK}\nFROM ./{GGUF_FILE}\n")
         if pending := {name: factor.cpu() for name, factor in pending.items() if factor is not None}:
             save_file(pending, draft / PENDING_FILE)

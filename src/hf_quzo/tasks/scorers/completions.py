@@ -24,7 +24,7 @@ class CompletionScorer(Scorer):
     def encode(self, example: Example, *, training: bool = False) -> Encoded:
         answers = []
         if example.references:
-            ending = self.encoder.ending(newline=self.task.single_line)
+            ending = self.encoder.ending(newline=self.task.single_line and not self.encoder.is_gguf)
             answers.append(self.encoder.answer(example.prompt, example.answer) + ending)
         room = max([*map(len, answers), 0 if training else self._max_new_tokens])
         # A passage that is too long keeps the part with the answer, or the row would teach guessing.

@@ -38,6 +38,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, config: Any, max_length: int) -> None:
         self.tokenizer, self.text = tokenizer, TextTokenizer(tokenizer)
         self.family = model_family(config)
+        self.is_gguf = hasattr(config, "gguf_bytes")  # llama.cpp stops at an end token, and not at a line break
         self.pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
         self._decoder_start = getattr(config, "decoder_start_token_id", None)
         self._opening, self._closing = self._special_tokens()

@@ -35,7 +35,8 @@ class LabelWordScorer(Scorer):
         fixed, fields = parse(task.template)
         prompt = Prompt(fixed, ("text",) * len(fields))
         # The ending tells "card" from "card lost".
-        words = [(*encoder.answer(prompt, word), *encoder.ending(newline=True)) for word in task.label_words]
+        ending = encoder.ending(newline=True)
+        words = [(*encoder.answer(prompt, word), *ending) for word in task.label_words]
         if same := [text for text, tokens in zip(task.label_words, words, strict=True) if words.count(tokens) > 1]:
             raise QuZOError(f"This model's tokenizer cannot tell {listed(same)} apart. Give other --label_words.")
         children: defaultdict[Path, set[int]] = defaultdict(set)
@@ -46,6 +47,10 @@ class LabelWordScorer(Scorer):
         self._fork_depths = [[d for d in range(len(word)) if len(children[word[:d]]) > 1] for word in words]
         self._paths = [word[: depths[-1] + 1] for word, depths in zip(words, self._fork_depths, strict=True)]
         self._labels = {path: index for index, path in enumerate(self._paths)}
+        # Each label whole, with its ending only where another label goes on.
+        self.label_tokens = [
+            max(path, word[: -len(ending)], key=len) for path, word in zip(self._paths, words, strict=True)
+        ]
         self._longest = max(map(len, self._paths))
 
     def encode(self, example: Example, *, training: bool = False) -> Encoded:

@@ -1,0 +1,42 @@
+"""Real llama.cpp, from the PATH or from where `make llama-cpp` puts it."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx2
+import pytest
+from processes import free_port
+
+FOLDERS = os.pathsep.join([str(Path(sys.prefix, "llama.cpp/bin")), os.environ.get("PATH", "")])
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server", path=FOLDERS), reason="run `make llama-cpp`")
+
+
+def run(program, *arguments):
+    subprocess.run([shutil.which(program, path=FOLDERS), *map(str, arguments)], check=True, capture_output=True)
+
+
+@contextlib.contextmanager
+def serving(path):
+    """Yields a function that posts JSON to a route of llama-server, on loopback."""
+    port, program = free_port(), shutil.which("llama-server", path=FOLDERS)
+    command = [program, "-m", path, "--host", "127.0.0.1", "--port", port, "-t", 1, "-c", 512, "-np", 1, "--no-warmup"]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with (
+        subprocess.Popen(list(map(str, command)), **quiet) as server,
+        httpx2.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as client,
+    ):
+        try:
+            for _ in range(1200):
+                assert server.poll() is None, f"llama.cpp cannot load {path}"
+                with contextlib.suppress(httpx2.TransportError):
+                    if client.get("/health").is_success:
+                        break
+                time.sleep(0.05)
+            yield lambda route, **body: client.post(route, json=body).raise_for_status().json()
+        finally:
+            server.kill()

@@ -1,0 +1,76 @@
+import peft
+import pytest
+import torch
+from runs import gain, rows, trainer_for
+from tiny import logits_of, save_tiny, tiny_model
+
+from hf_quzo import export_model, load_model, quantize
+from hf_quzo.quant.fitting import fit_codes, stored_grid
+from hf_quzo.quant.randomness import Stream
+
+EXPERTS = {"num_key_value_heads": 2, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+def test_searched_scales_beat_quantos_groups_and_compensation_beats_both():
+    weight = Stream("w").normal((64, 256)) * (1 + 3 * Stream("columns").uniform((256,)) ** 8)
+    seen, unseen = (Stream("x").normal((2000, 40)) @ Stream("basis").normal((40, 256))).split(1000)
+    fits = [fit_codes(weight, stored_grid(grid), x) for grid, x in [("int4", None), ("Q4_1", None), ("Q4_1", seen)]]
+    old, searched, compensated = (float((unseen @ (codes.dequantize() - weight).T).norm()) for codes in fits)
+    assert compensated < 0.6 * searched < 0.6 * 0.8 * old
+
+
+@pytest.mark.parametrize(
+    ("arch", "weights"), [("llama", "int4"), ("gpt2", "int4"), ("mixtral", "int8"), ("qwen3_moe", "int4")]
+)
+def test_nearly_all_is_integer_whether_loaded_or_converted_and_it_survives_saving(arch, weights, tmp_path):
+    options = {"mixtral": {"num_key_value_heads": 2}, "qwen3_moe": EXPERTS, "gpt2": {"n_positions": 16}}.get(arch, {})
+    original = tiny_model(arch, **options)
+    size, expected = original.num_parameters(), logits_of(original)
+    original.save_pretrained(tmp_path / "float")
+    model = load_model(tmp_path / "float", weights)
+    assert torch.equal(logits_of(model), logits_of(quantize(original, weights)))
+    assert sum(parameter.numel() for parameter in model.parameters()) < 0.1 * size
+    assert (logits_of(model) - expected).norm() < 0.5 * expected.norm()
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits_of(load_model(tmp_path / "saved")), logits_of(model))
+    export_model(model, tmp_path / "plain")
+    torch.testing.assert_close(logits_of(load_model(tmp_path / "plain", "none")), logits_of(model), atol=1e-4, rtol=0)
+
+
+def test_a_trainer_calibrates_the_model_that_it_quantizes(tmp_path):
+    base, ids = save_tiny("llama", tmp_path / "base"), torch.tensor([row["input_ids"] for row in rows()[::2]])
+    models = [
+        load_model(base, "none"),
+        load_model(base, "int4"),
+        trainer_for(tmp_path, model=base, weights="int4").model,
+    ]
+    exact, plain, calibrated = (model(ids).logits.detach() for model in models)
+    assert (calibrated - exact).norm() < 0.6 * (plain - exact).norm()
+
+
+@pytest.mark.parametrize("resized", [False, True])
+def test_tokens_can_still_be_added_and_trained_on_int4(resized, tmp_path):
+    model = load_model(save_tiny("llama", tmp_path / "base"), "int4")
+    before = logits_of(model)
+    if resized:
+        model.resize_token_embeddings(300)
+        torch.testing.assert_close(logits_of(model)[..., :260], before)
+    lora = peft.LoraConfig(target_modules="all-linear", modules_to_save=["embed_tokens", "lm_head"])
+    trainer = trainer_for(tmp_path / "run", model=model, with_={"peft_config": lora}, max_steps=2)
+    trainer.train()
+    trainer.save_model()
+    torch.testing.assert_close(logits_of(load_model(tmp_path / "run")), logits_of(trainer.model))
+
+
+@pytest.mark.parametrize("adapter", [None, peft.LoraConfig(target_modules="all-linear")])
+def test_a_run_on_the_first_recipe_resumes_on_a_model_that_is_quantized_afresh(adapter, tmp_path):
+    base, saving = (
+        save_tiny("llama", tmp_path / "base"),
+        {"save_strategy": "steps", "save_steps": 3, "with_": {"peft_config": adapter}},
+    )
+    unbroken = trainer_for(tmp_path / "a", model=load_model(base, "int4", recipe=1), **saving)
+    assert gain(unbroken) > 0
+    again = trainer_for(tmp_path / "b", model=base, weights="int4", **saving)
+    again.train(str(tmp_path / "a/checkpoint-3"))
+    again.save_model()
+    assert torch.equal(logits_of(load_model(tmp_path / "b")), logits_of(unbroken.model))
