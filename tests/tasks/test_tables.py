@@ -190,18 +190,22 @@ def test_brackets_nested_in_a_cell_stay_text():
 
 
 @pytest.mark.parametrize("join", [", ".join, "|".join, json.dumps, list])
-def test_several_labels_in_a_cell_are_named(join):
-    with pytest.raises(QuZOError, match="several labels"):
-        understood(FRAME.assign(label=[join(TEAMS[n % 3 : n % 3 + 1 + n % 2]) for n in FRAME.index]))
+def test_several_labels_in_a_cell_are_taken_as_such_and_written_back_alike(join):
+    task, examples, _ = understood(FRAME.assign(label=[join(TEAMS[n % 3 : n % 3 + 1 + n % 2]) for n in FRAME.index]))
+    assert (task.kind, task.labels, examples[1].target) == ("multi_label", tuple(TEAMS), (1, 2))
+    assert task.label({}, (1, 2)) in (join(TEAMS[1:]), TEAMS[1:])
 
 
 @pytest.mark.parametrize("name", ["label", "price"])
-@pytest.mark.parametrize(
-    "spell", [float, "{:.2f}".format, lambda x: f"{x:.1f}".replace(".", ","), lambda x: int(x * 99)]
-)
-def test_a_numeric_target_is_named(name, spell):
-    with pytest.raises(QuZOError, match="numeric target"):
-        understood(FRAME[["text"]].assign(**{name: [spell(n * 0.37) for n in FRAME.index]}))
+@pytest.mark.parametrize("spell", [float, "{:.1f}".format, "${:,.2f}".format, lambda x: f"{x:.1f}".replace(".", ",")])
+def test_a_numeric_target_is_taken_as_such(name, spell):
+    task, examples, _ = understood(FRAME[["text"]].assign(**{name: [spell(n * 100.5) for n in FRAME.index]}))
+    assert (task.kind, examples[11].target, task.knots[-1]) == ("regression", 1105.5, 2311.5)
+
+
+def test_a_comma_that_could_mark_thousands_or_decimals_is_named():
+    with pytest.raises(QuZOError, match=r"row 11: the comma in '1,005' could mark thousands"):
+        understood(FRAME[["text"]].assign(price=[f"{int(n * 100.5):,}" for n in FRAME.index]))
 
 
 def test_labels_with_a_comma_in_their_name_are_classes():

@@ -14,6 +14,7 @@ from hf_quzo.errors import QuZOError
 COMMANDS = {
     "train": ("hf_quzo.cli.train", "tune a model on a data file, and score it before and after"),
     "predict": ("hf_quzo.cli.predict", "add a tuned model's predictions to a file"),
+    "chat": ("hf_quzo.cli.chat", "talk to a model in the terminal"),
     "eval": ("hf_quzo.cli.evaluate", "score any model on any task"),
     "export": ("hf_quzo.cli.export", "write a model for transformers, llama.cpp or vLLM"),
     "estimate": ("hf_quzo.cli.estimate", "predict the memory and the time of a run"),

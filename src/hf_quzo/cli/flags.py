@@ -25,7 +25,11 @@ def add_encoding(parser: Parser) -> None:
 
 def add_task(parser: Parser, *, limits: bool = True) -> None:
     add = parser.add_argument_group("the task (inferred unless given)").add_argument
-    add("--task", metavar="KIND", help="classification, multiple_choice or generation")
+    add(
+        "--task",
+        metavar="KIND",
+        help="classification, multiple_choice, multi_label, regression, generation, preference or text",
+    )
     add("--template", type=_template, metavar="TEXT", help=r"the prompt, such as 'Q: {text}\nType:'")
     add("--text_columns", type=_names, metavar="A,B", help="the columns for the prompt, instead of a template")
     add("--label_column", metavar="NAME", help="the column with the answers")
@@ -37,7 +41,7 @@ def add_task(parser: Parser, *, limits: bool = True) -> None:
 
 
 def add_limits(add: Any) -> None:
-    add("--max_length", type=int, metavar="N", help="tokens a row (512, or 1024 for generation)")
+    add("--max_length", type=int, metavar="N", help="tokens a row (512; 1024 for generation and 128 for text)")
     add("--max_new_tokens", type=int, metavar="N", help="the longest text to generate")
     add("--task_file", metavar="FILE", help="use the task that was saved with another model")
 
@@ -50,6 +54,7 @@ def add_tuning(parser: Parser) -> Any:
     add("--weights", metavar="TYPE", help=f"{WEIGHTS} (int8)")
     add("--estimator", metavar="NAME", help="auto, probe, qrge2, qrge1 or mezo (auto)")
     add("--peft", metavar="lora", help="train a LoRA adapter, and leave the weights as they are")
+    add("--chat_template", metavar="JINJA", help="use and save this chat template in place of the model's")
     add("--shots", type=int, metavar="K", help="train on K rows of each class")
     add("--batch_size", type=int, metavar="N", help="rows a step (16)")
     add("--max_steps", type=int, metavar="N", help="steps to take (chosen from the size of the data)")

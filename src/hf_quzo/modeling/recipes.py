@@ -50,9 +50,7 @@ def modules_of(model: nn.Module) -> dict[str, str]:
     }
 
 
-def quantized_module(
-    old: Any, grid_name: str, arrived: dict[str, Tensor | Any] | None = None, empty: bool = False
-) -> nn.Module:
+def quantized_module(old: Any, grid_name: str, arrived: dict[str, Any] | None = None, empty: bool = False) -> nn.Module:
     """`arrived` holds weights or codes that the module itself lacks. With `empty`, codes are left to be loaded."""
     grid = stored_grid(grid_name)
 

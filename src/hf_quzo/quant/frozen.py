@@ -31,7 +31,7 @@ class QuantTable(nn.Module):
         return read_only_view(self.matrix, self.anchor.dtype)
 
 
-class QuantEmbedding(QuantTable, nn.Embedding):  # type: ignore[misc]
+class QuantEmbedding(QuantTable, nn.Embedding):  # type: ignore[misc, override]
     def __init__(self, codes: Blocks, original: Any) -> None:
         """`original` is the float embedding, whose weight is not read."""
         super().__init__(codes, original.weight.dtype)

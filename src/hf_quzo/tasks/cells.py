@@ -18,6 +18,8 @@ _ERRORS = "REF|VALUE|NAME|NUM|NULL|SPILL|CALC|ERROR|BEZUG|WERT|ZAHL|VALEUR|NOM|N
 _ERROR_CELL = re.compile(rf"#(N/A|N/D|N/B|NV|\u041d/\u0414|GETTING_DATA|¡?DIV/0!|[¡¿]?({_ERRORS})[!?])")
 _INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
 _NUMBER = re.compile(r"[$€£]?\s*([-+]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*[%$€£]?")
+# A mark between thousands: one that comes twice, before another mark, or that is no decimal mark at all.
+_GROUPED = re.compile(r"\d([.,])\d{3}\1\d{3}|\d([.,])\d{3}[.,]\d|\d([ '\u202f])\d{3}")
 _WHOLE_FLOAT = re.compile(r"(-?\d+)[.,]0+")
 
 
@@ -38,6 +40,13 @@ def as_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return " ".join(filter(None, map(as_text, value)))
     return str(value)
+
+
+def as_written(value: Any) -> str:
+    """Like `as_text`, but a text keeps its spaces and its characters, as code and a chat's turns must."""
+    if not isinstance(value, str):
+        return as_text(value)
+    return value.replace("\r\n", "\n").encode(errors="replace").decode()
 
 
 def as_nested(value: Any) -> Any:
@@ -63,8 +72,17 @@ def is_too_deep(value: Any) -> bool:
 
 def as_number(value: Any) -> float | None:
     """The number that a cell holds, with a decimal point or comma, and perhaps a currency or a percent sign."""
-    found = None if isinstance(value, bool) else _NUMBER.fullmatch(as_text(value))
+    text = "" if isinstance(value, bool) else as_text(value)
+    if grouped := _GROUPED.search(text):
+        text = text.replace(grouped[1] or grouped[2] or grouped[3], "")
+    found = _NUMBER.fullmatch(text)
     return float(found[1].replace(",", ".")) if found else None
+
+
+def split_labels(cell: Any) -> list[Any]:
+    items = as_nested(cell)
+    items = items if isinstance(items, list) else re.split("[,;|\n]", as_text(cell))
+    return [item if isinstance(item, int) else as_text(item) for item in items if as_text(item)]
 
 
 def label_key(value: Any) -> str:

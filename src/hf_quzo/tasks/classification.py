@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 @dataclass(frozen=True, kw_only=True)
 class Classification(Task):
-    kind = "classification"
+    kind, version = "classification", 1
 
     labels: tuple[Label, ...]
     label_words: tuple[str, ...]

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from hf_quzo.tasks.cells import as_nested, as_number, as_text, label_key, lookup
+from hf_quzo.tasks.cells import as_nested, as_number, as_text, label_key, lookup, split_labels
+from hf_quzo.tasks.conversations import is_conversation
 from hf_quzo.tasks.files import Table
-from hf_quzo.tasks.generation import read_turns
 from hf_quzo.tasks.multiple_choice import read_options
 
 _SAMPLE_ROWS = 2_000
@@ -66,6 +66,10 @@ class Column:
         return self.is_verbal and self.length >= 3 and is_varied
 
     @property
+    def is_bookkeeping(self) -> bool:
+        return self.is_named(_BOOKKEEPING_NAMES | {"source", "meta", "metadata", "title"})
+
+    @property
     def is_stamp(self) -> bool:
         """Whether the cells differ only in numbers and dates, as "Ticket no. 400" and "Monday 1 May at 8:10" do."""
         texts = [as_text(cell)[:200].lower() for cell in self.cells[:200]]
@@ -76,7 +80,7 @@ class Column:
     def is_quantity(self) -> bool:
         """Whether the cells are amounts. A few numbers that come again and again are classes."""
         numbers = list(map(as_number, self.cells))
-        if not numbers or None in numbers:
+        if not numbers or numbers.count(None) > len(numbers) / 10:  # a few may be "n/a"
             return False
         if any(number % 1 for number in numbers if number):
             return self.distinct > 10 or not self.is_categorical
@@ -94,12 +98,7 @@ class Column:
 
     @property
     def is_conversation(self) -> bool:
-        return any(read_turns(cell) for cell in self.cells[:5])
-
-
-def split_labels(cell: Any) -> list[str]:
-    items = as_nested(cell)
-    return list(filter(None, map(as_text, items if isinstance(items, list) else re.split("[,;|\n]", as_text(cell)))))
+        return any(map(is_conversation, self.cells[:20]))
 
 
 def names_for(label: Column, other: Column, rows: list[dict[str, Any]]) -> dict[str, str]:

@@ -1,15 +1,22 @@
 """Generation: the answer is free text. Covers completions, instructions, conversations and extractive QA."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.tasks.cells import Row, as_nested, as_text, lookup
+from hf_quzo.tasks.cells import Row, as_nested, as_text, as_written, column_key, label_key, lookup
+from hf_quzo.tasks.conversations import (
+    Malformed,
+    is_conversation,
+    is_false,
+    read_conversation,
+    said_by,
+    with_surroundings,
+)
 from hf_quzo.tasks.task import Example, Task, UnusableRow
-from hf_quzo.tasks.template import conversation
-
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+from hf_quzo.tasks.template import conversation, parse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,26 +26,65 @@ class Generation(Task):
     chat: bool = False  # is the prompt a user's turn, or a whole conversation, for the model's chat template?
     single_line: bool = False  # does an answer end at its first line break?
     max_new_tokens: int = 256
+    keeps_whitespace: bool = False  # around the prompt's cells and the answer
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
             raise QuZOError(f"max_new_tokens must be 1 or more, not {self.max_new_tokens}.")
 
     def example(self, row: Row, *, labelled: bool = True) -> Example:
-        turns = read_turns(lookup(row, self.input_columns[0])) if self.chat else []
-        if turns:
-            # The last reply is the answer, and must not be in the prompt even when predicting.
-            turns = turns[:-1] if turns[-1][0] == "assistant" else turns
-            if not any(text for _, text in turns):
-                raise UnusableRow("no text")
-            prompt = conversation(turns)
-        else:
-            prompt = self._prompt(row)
-            prompt = conversation([("user", str(prompt).strip())]) if self.chat else prompt
-        references = read_references(lookup(row, self.label_column)) if labelled else ()
+        return self._example(row, self.label_column, labelled)
+
+    def _example(self, row: Row, column: str, labelled: bool) -> Example:
+        if labelled and column_key(column) != "label" and self._is_marked_bad(row):
+            raise UnusableRow("label: false")
+        if self.chat:
+            return self._chat_example(row, column, labelled)
+        prompt, cell = self._prompt(row), lookup(row, column)
+        references = read_references(cell) if labelled else ()
         if labelled and not references:
             raise UnusableRow("no answer")
-        return Example(prompt, references=references, is_span=_is_span(lookup(row, self.label_column)))
+        if self.keeps_whitespace:
+            prompt = replace(prompt, values=tuple(as_written(lookup(row, name)) for name in parse(self.template)[1]))
+            references = (
+                (as_written(cell),) if labelled and isinstance(cell, str) and not _is_span(cell) else references
+            )
+        return Example(prompt, references=references, is_span=_is_span(cell))
+
+    def _is_marked_bad(self, row: Row) -> bool:
+        """As in data for KTO. Beside a prompt that is no chat, a label of 0 may be just a class."""
+        return is_false(mark := lookup(row, "label")) and (self.chat or label_key(mark) == "false")
+
+    def _chat_example(self, row: Row, column: str, labelled: bool) -> Example:
+        source, reply = self.input_columns[0], lookup(row, column)
+        cell = lookup(row, source)
+        if is_conversation(cell) or (labelled and source == column and as_text(cell)):
+            chat = read_conversation(cell)
+        else:
+            chat = said_by("user", str(self._prompt(row)).strip())
+        if labelled and source != column and as_text(reply):
+            given = (
+                read_conversation(reply) if is_conversation(reply) else said_by("assistant", self._reply_text(reply))
+            )
+            chat = given if given.messages[0]["role"] != "assistant" else chat.followed_by(given)
+        chat = with_surroundings(chat, row, self.input_columns)
+        if labelled and not chat.taught:
+            raise UnusableRow("no answer" if not chat.untaught else "weight: 0")
+        # The last reply is the answer, and must not be in the prompt even when predicting.
+        end = chat.taught[-1] if labelled else len(chat.messages) - (chat.messages[-1]["role"] == "assistant")
+        turns = [(message["role"], message["content"]) for message in chat.messages[:end]]
+        if not any(text.strip() for _, text in turns):
+            raise UnusableRow("no text")
+        if not labelled:
+            return Example(conversation(turns), chat=chat.until(end))
+        last = chat.messages[end]
+        answer = json.dumps(last["tool_calls"], ensure_ascii=False) if "tool_calls" in last else last["content"]
+        if not answer.strip():
+            raise UnusableRow("no answer")
+        return Example(conversation(turns), references=(answer,), chat=chat.until(end + 1))
+
+    def _reply_text(self, cell: Any) -> str:
+        return as_written(cell) if isinstance(cell, str) else next(iter(read_references(cell)), "")
 
 
 def _is_span(cell: Any) -> bool:
@@ -49,19 +95,11 @@ def _is_span(cell: Any) -> bool:
 
 def read_turns(cell: Any) -> list[tuple[str, str]]:
     """The (role, text) pairs of a conversation, or none if the cell is not one."""
-    messages = as_nested(cell)
-    if not isinstance(messages, list) or not all(isinstance(message, Mapping) for message in messages):
+    try:
+        messages = read_conversation(cell).messages if is_conversation(cell) else ()
+    except Malformed:
         return []
-    turns = []
-    for message in messages:
-        role = as_text(message.get("role", message.get("from"))).lower()
-        content = message.get("content", message.get("value"))
-        if not role:
-            return []
-        if isinstance(content, list):  # [{"type": "text", "text": "..."}]
-            content = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        turns.append((_ROLES.get(role, role), as_text(content)))
-    return turns
+    return [(message["role"], message["content"]) for message in messages]
 
 
 def read_references(cell: Any) -> tuple[str, ...]:
@@ -70,6 +108,8 @@ def read_references(cell: Any) -> tuple[str, ...]:
         cell = turns[-1][1] if turns[-1][0] == "assistant" else None
     elif isinstance(nested := as_nested(cell), Mapping) and "text" in nested and "answer_start" in nested:
         cell = nested
+    elif isinstance(cell, Mapping) and "text" not in cell:  # an answer in JSON, saved as an object
+        cell = json.dumps(cell, ensure_ascii=False)
     items = cell if isinstance(cell, list) else [cell]
     answers = [item.get("text", item) if isinstance(item, Mapping) else item for item in items]
     flat = [text for answer in answers for text in (answer if isinstance(answer, list) else [answer])]

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from hf_quzo.errors import QuZOError
 from hf_quzo.tasks.cells import Row
+from hf_quzo.tasks.conversations import Conversation, Malformed
 from hf_quzo.tasks.template import Prompt, parse, render
 
 
@@ -19,6 +21,8 @@ class Example:
     gold: int | None = None  # the index of the right candidate
     references: tuple[str, ...] = ()  # for generation, the right answers; the first is trained on
     is_span: bool = field(default=False, repr=False)  # an answer as SQuAD has them, which is scored as SQuAD does
+    chat: Conversation | None = field(default=None, repr=False, hash=False)  # with its last reply, if that is known
+    target: Any = field(default=None, repr=False)  # a number, the labels that apply, or the rejected reply's example
 
     @property
     def answer(self) -> str:
@@ -29,9 +33,14 @@ class UnusableRow(Exception):
     """A row makes no example. The message is the reason under which it is counted."""
 
 
+def malformed(place: str, fault: Malformed) -> QuZOError:
+    return QuZOError(f"{place}: the conversation is malformed: {fault}. Correct it, or remove the row.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
     kind: ClassVar[str]
+    version: ClassVar[int] = 2  # of the task file that can hold it
 
     template: str
     label_column: str
@@ -46,15 +55,19 @@ class Task(ABC):
     def example(self, row: Row, *, labelled: bool = True) -> Example:
         """Raises UnusableRow. With `labelled=False`, the row's answer is not looked at."""
 
-    def examples(self, rows: Iterable[Row]) -> tuple[list[Example], Counter[str]]:
-        """The labelled examples, and how many rows were dropped for each reason."""
+    def examples(
+        self, rows: Iterable[Row], place: Callable[[int], str] = "Row {}".format
+    ) -> tuple[list[Example], Counter[str]]:
+        """The labelled examples, and how many rows were dropped for each reason. `place` says where row n is."""
         examples: list[Example] = []
         dropped: Counter[str] = Counter()
-        for row in rows:
+        for number, row in enumerate(rows, 1):
             try:
                 examples.append(self.example(row))
             except UnusableRow as reason:
                 dropped[str(reason)] += 1
+            except Malformed as fault:
+                raise malformed(place(number), fault) from None
         return examples, dropped
 
     def label(self, row: Row, prediction: Any) -> Any:

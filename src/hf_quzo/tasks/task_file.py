@@ -8,17 +8,23 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.repositories import TASK_FILE
 from hf_quzo.storage import writing_file
 from hf_quzo.tasks.classification import Classification
+from hf_quzo.tasks.corpus import Corpus
 from hf_quzo.tasks.generation import Generation
+from hf_quzo.tasks.multi_label import MultiLabel
 from hf_quzo.tasks.multiple_choice import MultipleChoice
+from hf_quzo.tasks.preference import Preference
+from hf_quzo.tasks.regression import Regression
 from hf_quzo.tasks.task import Task
 
-KINDS: dict[str, type[Task]] = {task.kind: task for task in (Classification, MultipleChoice, Generation)}
+KINDS: dict[str, type[Task]] = {
+    task.kind: task for task in (Classification, MultipleChoice, Generation, Corpus, Preference, MultiLabel, Regression)
+}
 
-_VERSION = 1
+_VERSION = 2
 
 
 def task_as_json(task: Task) -> str:
-    return json.dumps({"version": _VERSION, "kind": task.kind, **asdict(task)}, indent=2, ensure_ascii=False)
+    return json.dumps({"version": task.version, "kind": task.kind, **asdict(task)}, indent=2, ensure_ascii=False)
 
 
 def save_task(task: Task, folder: str | Path) -> None:
@@ -39,8 +45,10 @@ def load_task(path: str | Path) -> Task:
 def task_from_json(text: str | bytes, name: str) -> Task:
     try:
         fields = dict(json.loads(text))
-        if (version := fields.pop("version")) != _VERSION:
-            raise QuZOError(f"{name} has version {version}, but this hf_quzo reads version {_VERSION}. Upgrade it.")
+        if (version := fields.pop("version")) not in range(1, _VERSION + 1):
+            raise QuZOError(
+                f"{name} has version {version}, but this hf_quzo reads up to version {_VERSION}. Upgrade it."
+            )
         kind = KINDS[fields.pop("kind")]
         fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
         return kind(**fields)

@@ -30,7 +30,24 @@ def _option(description: str, default: Any = None) -> Any:
 
 @dataclass
 class QuZOConfig(TrainingArguments):
-    """Everything in `TrainingArguments`, and the fields below. Those left unset take the estimator's defaults."""
+    """Everything in `TrainingArguments`, and these fields. Those left unset take the estimator's defaults.
+
+    Args:
+        estimator: "auto", "probe", "qrge2", "qrge1", "mezo", or an `Estimator`.
+        weights: "int8", "int4", "int2" or "float8", for a model that arrives unquantized.
+        activations: "int8", "float" or "auto".
+        perturbation_scale: ε: per weight, or for probe relative to each layer's output.
+        perturbation_bits: The bits of a direction in qrge2 and qrge1.
+        num_perturbations: Directions a step, or for probe the copies of each probed token.
+        target_modules: The layers to tune: ends of names, or one regular expression.
+        pending_rank: The rank in which updates accumulate before they are rounded. 0 rounds each step.
+        learning_rate: Leave it unset. Adam's rates do not carry over.
+
+    Example:
+        ```python
+        args = QuZOConfig("out", weights="int4", max_steps=100)
+        ```
+    """
 
     estimator: str = _option(f"auto, {', '.join(ESTIMATORS)}, or in Python an Estimator.", "auto")
     weights: str | None = _option("int8 (the default), int4, int2 or float8, for a model that arrives unquantized.")
@@ -93,6 +110,8 @@ class QuZOConfig(TrainingArguments):
             return args
         if args is None:
             return cls()
+        if getattr(args, "predict_with_generate", False) and not hasattr(cls, "predict_with_generate"):
+            raise QuZOError("predict_with_generate would be ignored here. Use QuZOSeq2SeqTrainer.")
         usual = {option.name: option.default for option in fields(args) if option.init}
         given = {name: getattr(args, name) for name in usual.keys() & {option.name for option in fields(cls)}}
         for name in ("learning_rate", "lr_scheduler_type"):

@@ -13,7 +13,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import Estimator
 from hf_quzo.estimators.base import BatchLoss
-from hf_quzo.modeling.structure import has_adapter
+from hf_quzo.modeling.structure import has_adapter, without_peft
 from hf_quzo.training.config import QuZOConfig
 from hf_quzo.training.losses import IGNORED
 from hf_quzo.training.preparation import quantized, tokenizer_for
@@ -24,14 +24,26 @@ from hf_quzo.training.trl_head import score_labelled_positions
 
 @dataclass
 class QuZOSFTConfig(QuZOConfig, SFTConfig):
-    """`SFTConfig` with the fields and the defaults of `QuZOConfig`."""
+    """`SFTConfig` with the fields and the defaults of `QuZOConfig`.
+
+    Example:
+        ```python
+        args = QuZOSFTConfig("out", weights="int4", max_length=512)
+        ```
+    """
 
     pad_to_multiple_of: int | None = None  # TRL pads to 128 tokens
 
 
 @dataclass
 class QuZODPOConfig(QuZOConfig, DPOConfig):
-    """`DPOConfig` with the fields and the defaults of `QuZOConfig`."""
+    """`DPOConfig` with the fields and the defaults of `QuZOConfig`.
+
+    Example:
+        ```python
+        args = QuZODPOConfig("out", beta=0.1, precompute_ref_log_probs=True)
+        ```
+    """
 
     pad_to_multiple_of: int | None = None  # TRL pads to 128 tokens
 
@@ -92,13 +104,29 @@ def _arguments(
         loading.setdefault("trust_remote_code", args.trust_remote_code)
         arguments["model"], args.model_init_kwargs = quantized(arguments["model"], args, **loading), None
     arguments["model"] = quantized(arguments["model"], args)
+    _undo_earlier_trainer(without_peft(arguments["model"]))
     if arguments.get("processing_class") is None and hasattr(arguments["model"], "gguf_source"):
         arguments["processing_class"] = tokenizer_for(arguments["model"])
     return arguments
 
 
+def _undo_earlier_trainer(model: nn.Module) -> None:
+    """Each of TRL's trainers wraps `forward` in a function that a copy of the model would share with the original."""
+    own = vars(model)
+    if (before := own.setdefault("forward_before_trl", own.get("forward"))) is None:
+        own.pop("forward", None)
+    else:
+        own["forward"] = before
+
+
 class QuZOSFTTrainer(SFTTrainer, _TRLTrainer):
-    """Takes what `SFTTrainer` takes."""
+    """Takes what `SFTTrainer` takes.
+
+    Example:
+        ```python
+        QuZOSFTTrainer("HuggingFaceTB/SmolLM2-135M", QuZOSFTConfig("out"), train_dataset=data).train()
+        ```
+    """
 
     create_model_card = SavingTrainer.create_model_card
 
@@ -110,7 +138,13 @@ class QuZOSFTTrainer(SFTTrainer, _TRLTrainer):
 
 
 class QuZODPOTrainer(DPOTrainer, _TRLTrainer):
-    """Takes what `DPOTrainer` takes. The reference is the quantized model as it was before training."""
+    """Takes what `DPOTrainer` takes. The reference is the quantized model as it was before training.
+
+    Example:
+        ```python
+        QuZODPOTrainer(sft_trainer.model, args=QuZODPOConfig("out"), train_dataset=pairs).train()
+        ```
+    """
 
     create_model_card = SavingTrainer.create_model_card
 

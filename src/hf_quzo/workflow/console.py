@@ -15,10 +15,11 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 @dataclass(frozen=True)
 class Console:
     quiet: bool = False
+    to_stderr: bool = False  # where standard output carries the result
 
     def say(self, text: str) -> None:
         if not self.quiet:
-            print(printable(text), flush=True)
+            print(printable(text), flush=True, file=sys.stderr if self.to_stderr else sys.stdout)
 
     def bar(self, description: str, total: int, unit: str, initial: int = 0) -> tqdm:
         interval = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES

@@ -9,6 +9,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Classification, Example, Table, Task, TaskOptions, hold_out, infer_task, load_task, take_shots
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source, read_splits
+from hf_quzo.tasks.files.packing import read_paragraphs, suffix_of
 
 _ADJUSTABLE = {"label_column", "max_length", "max_new_tokens", "encoding"}  # these leave a saved task's prompt as it is
 
@@ -29,7 +30,7 @@ class Data:
         """The table's examples. Its notes and its dropped rows are added to the account."""
         for column in [*self.task.input_columns, self.task.label_column]:
             table.column(column)
-        examples, dropped = self.task.examples(table.rows)
+        examples, dropped = self.task.examples(table.rows, table.place)
         if not examples:
             raise QuZOError(f"No row of {table.name} can be used: {count_reasons(dropped)}.")
         self.dropped += dropped
@@ -39,7 +40,7 @@ class Data:
     def summary(self) -> dict[str, Any]:
         return {
             "rows": self.rows,
-            "labels": list(self.task.labels) if isinstance(self.task, Classification) else [],
+            "labels": list(getattr(self.task, "labels", ())),
             "train_rows": len(self.train),
             "held_out_rows": len(self.held_out),
             "dropped": dict(self.dropped),
@@ -63,7 +64,7 @@ def prepare_training(
     earlier: Task | None = None,
 ) -> Data:
     saved = adjusted(load_task(task_file), options) if task_file else None
-    table, held_out = read_splits(source, encoding=options.encoding)
+    table, held_out = _read(source, options)
     data = Data(saved or infer_task(table, options, earlier), len(table.rows), encoding=table.style.encoding)
     data.train = data.examples_of(table)
     if eval_source is not None:
@@ -87,7 +88,7 @@ def prepare_evaluation(source: Source, options: TaskOptions, saved: Task | None)
     if saved:
         table, task = rows_to_score(source, saved, options.encoding), saved
     else:
-        first, held_out = read_splits(source, encoding=options.encoding)
+        first, held_out = _read(source, options)
         table, task = held_out or first, infer_task(first, options)
     data = Data(task, len(table.rows), held_out_from=table.name, encoding=table.style.encoding)
     data.held_out = data.examples_of(table)
@@ -117,9 +118,17 @@ def count_reasons(dropped: Counter[str]) -> str:
     return ", ".join(reasons + [f"{rest:,} others"] * bool(rest))
 
 
+def _read(source: Source, options: TaskOptions) -> tuple[Table, Table | None]:
+    """With --task text, a .txt or .md file is prose, and its paragraphs are the rows."""
+    path = Path(source).expanduser() if isinstance(source, str | Path) else Path()
+    if options.task != "text" or suffix_of(path) not in (".txt", ".md") or not path.is_file():
+        return read_splits(source, encoding=options.encoding)
+    return read_paragraphs(path, options.encoding), None
+
+
 def _given(options: TaskOptions) -> dict[str, Any]:
     return {name: value for name, value in vars(options).items() if value is not None}
 
 
 def _has_answers(table: Table, task: Task) -> bool:
-    return bool(task.examples(table.rows)[0])  # a benchmark's test split often hides them
+    return bool(task.examples(table.rows, table.place)[0])  # a benchmark's test split often hides them

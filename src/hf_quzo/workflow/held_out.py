@@ -3,7 +3,7 @@
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.tasks import Example, Task, score
+from hf_quzo.tasks import Corpus, Example, Task, score
 from hf_quzo.tasks.metrics import Scores
 from hf_quzo.tasks.scorers import Encoded, Scorer
 from hf_quzo.workflow.console import Console
@@ -13,7 +13,9 @@ from hf_quzo.workflow.data import Data, count_reasons
 def encode_data(data: Data, scorer: Scorer) -> tuple[list[Encoded], list[Encoded]]:
     """The training and held-out rows as tokens. `data` is left with the examples that fit."""
     train, held_out = _encode(data, data.train, scorer, True), _encode(data, data.held_out, scorer, False)
-    data.train, data.held_out = [row.example for row in train], [row.example for row in held_out]
+    if not isinstance(data.task, Corpus):  # whose rows are blocks, and of which nothing is dropped
+        data.train, data.held_out = [row.example for row in train], [row.example for row in held_out]
+    data.notes += scorer.notes()
     return train, held_out
 
 

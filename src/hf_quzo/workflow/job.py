@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -23,6 +23,7 @@ from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.loading import skeleton
 from hf_quzo.tasks import Classification, Generation
 from hf_quzo.tasks.scorers import Encoded, Scorer, scorer_for
+from hf_quzo.tasks.scorers.completions import CompletionScorer
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import Data
@@ -53,17 +54,21 @@ class Job:
     scorer: Scorer
     train_rows: list[Encoded]
     held_out_rows: list[Encoded]
+    chat_template: str | None = None  # in place of the model's own
 
     @classmethod
-    def prepare(cls, model: str, data: Data, settings: dict[str, Any], peft: str | None) -> "Job":
+    def prepare(
+        cls, model: str, data: Data, settings: dict[str, Any], peft: str | None, chat_template: str | None = None
+    ) -> "Job":
         if peft not in (None, "lora"):
             raise QuZOError(f"peft must be 'lora', not {peft!r}. Other adapters need QuZOTrainer's peft_config.")
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise QuZOError("`quzo train` runs in one process. For several, launch a script that uses QuZOTrainer.")
         make_config(settings)  # a mistake in them should show before the model is fetched
         config, tokenizer = open_config(model), open_tokenizer(model)
+        tokenizer.chat_template = chat_template or tokenizer.chat_template
         scorer = scorer_for(data.task, tokenizer, config)
-        return cls(model, data, settings, peft, tokenizer, scorer, *encode_data(data, scorer))
+        return cls(model, data, settings, peft, tokenizer, scorer, *encode_data(data, scorer), chat_template)
 
     def config(self, output_dir: str | Path | None = None, **overrides: Any) -> QuZOConfig:
         return make_config({**self.settings, "output_dir": output_dir and str(output_dir), **overrides})
@@ -100,9 +105,28 @@ class Job:
             return getattr(asked, "name", asked)
         return "qrge2" if find_blocks(skeleton(open_config(self.model))) is None else "probe"
 
+    def as_read(self, count: int) -> list[str]:
+        """The first rows of a task that writes text, as the model reads them, with what it is taught in ⟦ ⟧."""
+        if not isinstance(self.scorer, CompletionScorer) or self.scorer.encoder.family != "causal":
+            return []
+        texts = []
+        for sequence in (
+            self.scorer.sequence_of(part) for row in self.train_rows[:count] for part in (row, row.rival) if part
+        ):
+            ids, taught = [*sequence.input_ids, sequence.targets[-1]], {place + 1 for place in sequence.positions}
+            runs = (
+                (is_taught, [ids[i] for i in run]) for is_taught, run in groupby(range(len(ids)), taught.__contains__)
+            )
+            texts.append(
+                "".join(("⟦{}⟧" if is_taught else "{}").format(self.tokenizer.decode(run)) for is_taught, run in runs)
+            )
+        return texts
+
     def load(self, saved: str | None = None, *, calibrated: bool = True) -> Any:
         """The model to tune, or what was `saved` of it. An adapter's base must be what its name brings back."""
-        loading = {name: self.settings[name] for name in ("weights", "activations") if name in self.settings}
+        loading: dict[str, Any] = {
+            name: self.settings[name] for name in ("weights", "activations") if name in self.settings
+        }
         if calibrated and saved is None and self.peft is None:
             loading["calibration"] = self._token_rows()
         return open_model(saved or self.model, use_cpu=self.usual_config.use_cpu, **loading)
@@ -151,6 +175,10 @@ class TaskTrainer(QuZOTrainer):
         )
         self.model_accepts_loss_kwargs = False
         self.remove_callback(PrinterCallback)
+
+    def take_baselines(self) -> None:
+        """Before any step or checkpoint changes the model."""
+        self.train_dataset = self.job.scorer.with_baselines(self.model, self.job.train_rows, self.job.eval_batch_size)
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
         return self._objective.loss(model, inputs)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from hf_quzo.workflow.console import clipped
-from hf_quzo.workflow.report import NAMES, number
+from hf_quzo.workflow.report import AMOUNTS, NAMES, number
 
 _BLUE, _GREY = "#1f6fb2", "#a0a7ae"
 _MAX_NAMED_CLASSES = 80
@@ -56,7 +56,7 @@ def _scores(axes: Axes, results: dict[str, Any]) -> None:
     if (baseline := results["after"].get("majority_baseline")) is not None:
         axes.axhline(baseline, color="black", linestyle=":", linewidth=1)
         axes.set_xlabel(f"dotted: majority, {baseline:.0%}")
-    if name != "loss":
+    if name not in AMOUNTS:
         axes.set_ylim(0, 1)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_title(f"Held-out {NAMES[name]}")

@@ -1,16 +1,19 @@
 """Shows what was read and inferred, so that a wrong guess is seen before any time is spent on it."""
 
 from collections import Counter
+from collections.abc import Callable
 from textwrap import indent
 
-from hf_quzo.tasks import Classification, Example, MultipleChoice
+from hf_quzo.tasks import Classification, Example, MultiLabel, MultipleChoice, Preference
+from hf_quzo.tasks.cells import listed
 from hf_quzo.workflow.console import clipped
 from hf_quzo.workflow.data import Data, count_reasons
 
 _LABELS_SHOWN = 12
 
 
-def describe(data: Data, *, in_full: bool = False) -> str:
+def describe(data: Data, *, in_full: bool = False, as_read: Callable[[int], list[str]] = lambda _: []) -> str:
+    """`as_read` gives the first rows as tokens decode, where that says more than the examples do."""
     task = data.task
     scored = f"{len(data.held_out):,} to score, from {data.held_out_from}"
     lines = [
@@ -22,18 +25,30 @@ def describe(data: Data, *, in_full: bool = False) -> str:
     ]
     if isinstance(task, MultipleChoice):
         lines.append(f"Options   {', '.join(task.choice_columns)}, named by {task.answer_format}")
+    if isinstance(task, MultiLabel):
+        lines.append(f"Labels    {listed(task.labels, 100 if in_full else _LABELS_SHOWN)}")
     if isinstance(task, Classification):
         lines += _label_counts(data, task, None if in_full else _LABELS_SHOWN)
     lines += losses(data.dropped, data.truncated) + [f"Note      {note}" for note in data.notes]
     if in_full:
-        for number, example in enumerate(data.train[:3], 1):
-            lines += ["", f"Example {number}", indent(_rendered(example, isinstance(task, MultipleChoice)), "  ")]
+        texts = as_read(3)
+        lines += ["", "What is taught is between ⟦ and ⟧."] * bool(texts)
+        texts = texts or [_rendered(example, isinstance(task, MultipleChoice)) for example in data.train[:3]]
+        sides = (", chosen", ", rejected") if isinstance(task, Preference) and len(texts) % 2 == 0 else ("",)
+        for index, text in enumerate(texts):
+            lines += [
+                "",
+                f"Example {index // len(sides) + 1}{sides[index % len(sides)]}",
+                indent(clipped(text, 4000), "  "),
+            ]
     return "\n".join(lines)
 
 
 def losses(dropped: Counter[str], truncated: int, verb: str = "Dropped") -> list[str]:
     lines = [f"{verb:<10}{dropped.total():,} rows: {count_reasons(dropped)}"] if dropped else []
-    return lines + [f"Truncated {truncated:,} rows, in their longest text (--max_length)"] * bool(truncated)
+    return lines + [f"Truncated {truncated:,} rows, in their early turns or longest text (--max_length)"] * bool(
+        truncated
+    )
 
 
 def _label_counts(data: Data, task: Classification, limit: int | None) -> list[str]:

@@ -1,12 +1,33 @@
 """Scores as text."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
+from hf_quzo.tasks import Example
 from hf_quzo.workflow.console import clipped, duration, gibibytes
 
-NAMES = {"accuracy": "accuracy", "macro_f1": "macro F1", "exact_match": "exact match", "f1": "F1", "loss": "loss"}
+NAMES = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro F1",
+    "exact_match": "exact match",
+    "f1": "F1",
+    "micro_f1": "micro F1",
+    "valid_json": "valid JSON",
+    "field_f1": "F1 over fields",
+    "rouge_l": "ROUGE-L",
+    "chrf": "chrF",
+}
+AMOUNTS = {
+    "loss": "loss",
+    "mean_absolute_error": "mean error",
+    "root_mean_square_error": "RMS error",
+    "correlation": "correlation",
+}
+NAMES |= AMOUNTS
 
 _CLASSES_SHOWN = 20
+_MUCH_FORGOTTEN = 0.5  # nats a token, at which each is about 40% less likely
 
 
 def report_run(results: dict[str, Any]) -> str:
@@ -15,7 +36,7 @@ def report_run(results: dict[str, Any]) -> str:
     lines += [f"{NAMES[name]:<20}{_figure(before, name):<26}{_figure(after, name)}" for name in NAMES if name in after]
     cost = f"{duration(results['train_seconds'])} with {results['estimator']}"
     footer = f"{results['steps']} steps took {cost}. Peak memory was {gibibytes(results['peak_memory_bytes'])}."
-    return "\n".join([*lines, *_details(after), "", verdict(results), footer])
+    return "\n".join([*lines, *_details(after), "", verdict(results), *_forgetting(results), footer])
 
 
 def report_scores(metrics: dict[str, Any]) -> str:
@@ -32,13 +53,33 @@ def verdict(results: dict[str, Any]) -> str:
         return f"Tuning did not help: {change}, so the untuned model was kept. {advice}"
     if results["comparison"]["verdict"] == "unclear":
         return f"Tuning did not help measurably: {change}, which could be chance on {after['rows']:,} rows. {advice}"
-    if name == "accuracy" and after["accuracy"] <= after["majority_baseline"]:
+    if after[name] >= after.get("median_baseline", math.inf):
+        return f"Tuning did not help enough: {change}, no better than always giving the median. {advice}"
+    if after[name] <= after.get("majority_baseline", -math.inf):
         return f"Tuning did not help enough: {change}, no better than always giving the commonest answer. {advice}"
     return f"Tuning helped: {change}."
 
 
+def report_answers(examples: Sequence[Example], before: Sequence[str], after: Sequence[str]) -> str:
+    """The first held-out rows. They are not stored, since results.json may be published."""
+    lines = []
+    for example, old, new in zip(examples, before, after, strict=False):
+        texts = {"Prompt": example.prompt.values[-1], "Right": example.answer, "Before": old, "After": new}
+        lines += ["", *(f"{title:<10}{clipped(' '.join(text.split()), 200)}" for title, text in texts.items())]
+    return "\n".join(lines)
+
+
+def _forgetting(results: dict[str, Any]) -> list[str]:
+    if "general_loss" not in results:
+        return []
+    before, after = results["general_loss"]["before"], results["general_loss"]["after"]
+    line = f"On general text the loss went from {before:.2f} to {after:.2f}."
+    warning = " Warning: the model has forgotten much. If it must still do other things, tune for fewer steps."
+    return [line + warning * (after - before > _MUCH_FORGOTTEN)]
+
+
 def number(name: str, value: float) -> str:
-    return f"{value:.3f}" if name == "loss" else f"{value:.1%}"
+    return f"{value:.3f}" if name in AMOUNTS else f"{value:.1%}"
 
 
 def _figure(metrics: dict[str, Any], name: str) -> str:
@@ -48,6 +89,7 @@ def _figure(metrics: dict[str, Any], name: str) -> str:
 
 def _details(metrics: dict[str, Any]) -> list[str]:
     lines = [f"{'majority baseline':<20}{metrics['majority_baseline']:.1%}"] if "majority_baseline" in metrics else []
+    lines += [f"{'median baseline':<20}{metrics['median_baseline']:.3f}"] if "median_baseline" in metrics else []
     lines.append(f"On {metrics['rows']:,} rows, with 95% intervals.")
     classes = list(metrics.get("per_class", {}).items())
     if not classes:

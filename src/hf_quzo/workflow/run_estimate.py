@@ -7,7 +7,7 @@ from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console, duration, gibibytes
 from hf_quzo.workflow.opening import model_name, open_config
 from hf_quzo.workflow.run_predict import check_not_input
-from hf_quzo.workflow.run_train import read_job
+from hf_quzo.workflow.run_train import read_chat_template, read_job
 
 USUAL_LENGTH = 64  # tokens a row, when there is no data to say
 
@@ -21,11 +21,24 @@ def estimate(
     task_file: str | Path | None = None,
     shots: int | None = None,
     peft: str | None = None,
+    chat_template: str | Path | None = None,
     no_trial: bool = False,
     quiet: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """The peak memory of `train`, from the model's config alone, and with `data` its time, from a few trial steps."""
+    """The peak memory of `train`, from the model's config alone, and with `data` its time, from a few trial steps.
+
+    Args:
+        output: A JSON file for the figures.
+        no_trial: Give the memory alone, and never load the weights.
+
+    The other arguments are `train`'s.
+
+    Example:
+        ```python
+        workflow.estimate("HuggingFaceTB/SmolLM2-135M", weights="int4")["peak_memory_bytes"]
+        ```
+    """
     model, console, job = model_name(model), Console(quiet), None
     if output is not None:
         check_not_input(Path(output), data, eval_data, model, task_file)
@@ -39,12 +52,10 @@ def estimate(
         if "batch_size" in settings:
             settings["per_device_train_batch_size"] = settings.pop("batch_size")
     else:
-        job = Job.prepare(model, rows, settings, peft)
+        job = Job.prepare(model, rows, settings, peft, read_chat_template(chat_template))
         every = job.train_rows + job.held_out_rows
-        length = max(
-            len(row.context.before) + len(row.context.after) + max(map(len, row.answers), default=0) for row in every
-        )
-        sequences = sum(len(row.answers) or 1 for row in every) / len(every)
+        length = max(row.length for row in every)
+        sequences = sum(2 if row.rival else len(row.answers) or 1 for row in every) / len(every)
     config = make_config(settings)
     batch = round(config.per_device_train_batch_size * sequences)
     generated = batch * getattr(rows and rows.task, "max_new_tokens", 0)

@@ -29,8 +29,21 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model on a file, or on the validation split of a folder or Hub data set, and return the metrics.
 
-    The task is the model's own if it was saved with one, unless `task_file` or `options` (the fields of
-    `TaskOptions`) define another. `output` is a JSON file for the metrics.
+    Args:
+        model: Anything that `load_model` opens.
+        data: As for `train`.
+        output: A JSON file for the metrics.
+        task_file: The task that was saved with another model. Unset, the model's own if it has one.
+        weights: As for `load_model`.
+        activations: As for `load_model`.
+        batch_size: Rows at a time. Unset, as in training.
+        quiet: Print nothing.
+        options: Fields of `TaskOptions`, which define another task.
+
+    Example:
+        ```python
+        workflow.evaluate("out", "test.csv")["accuracy"]
+        ```
     """
     model, console = model_name(model), Console(quiet)
     task_options = take_task_options(options)

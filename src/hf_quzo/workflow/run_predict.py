@@ -1,6 +1,5 @@
 """`predict`: the same rows again, with the model's answer added to each."""
 
-from collections import Counter
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -9,14 +8,16 @@ from typing import Any
 from hf_quzo.errors import QuZOError
 from hf_quzo.repositories import BASE_RECORD
 from hf_quzo.storage import refuse_inputs
-from hf_quzo.tasks import Generation, Table, Task, TaskOptions, UnusableRow, load_task, write_table
+from hf_quzo.tasks import Generation, Regression, Table, Task, write_table
 from hf_quzo.tasks.cells import column_key
 from hf_quzo.tasks.files import Source, format_of
 from hf_quzo.tasks.files.sources import split_files
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import adjusted, count_reasons, rows_to_score
-from hf_quzo.workflow.opening import choose_batch_size, model_name, open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.data import count_reasons, rows_to_score
+from hf_quzo.workflow.opening import model_name
 from hf_quzo.workflow.output import RUN_FILES, WEIGHTS_FILES
+from hf_quzo.workflow.pipes import STANDARD_STREAM, read_standard_input, write_standard_output
+from hf_quzo.workflow.predictor import Predictor, task_for
 from hf_quzo.workflow.preview import losses
 
 
@@ -32,17 +33,43 @@ def predict(
     encoding: str | None = None,
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
-    """Return the rows with `prediction` and, unless it is generated text, `confidence`; write them to `output`."""
-    model, console = model_name(model), Console(quiet)
-    check_output(output, data, model, task_file)
-    task = load_task(task_file) if task_file else saved_task(model)
-    if task is None:
-        raise QuZOError(f"{model} was not saved with a task. Give a folder from `quzo train`, or add --task_file.")
-    task = adjusted(task, TaskOptions(max_length=max_length, max_new_tokens=max_new_tokens))
+    """Return the rows with `prediction` and, where the task has one, `confidence`.
+
+    Args:
+        model: A folder, a Hub id or a GGUF file from `train`.
+        data: As for `train`, or "-" for standard input: a table with a header, JSON, or one text a line.
+        output: A file for the rows, in the format that its name says, or "-" for standard output.
+        task_file: The task that was saved with another model.
+        batch_size: Rows at a time. Unset, as in training.
+        max_length: Tokens a row.
+        max_new_tokens: The longest text to generate.
+        encoding: Of a text file. Unset, it is detected.
+        quiet: Print no progress.
+
+    Example:
+        ```python
+        rows = workflow.predict("out", "new_tickets.csv", "answers.csv")
+        ```
+    """
+    is_piped = isinstance(output, str) and output == STANDARD_STREAM
+    model, console = model_name(model), Console(quiet, to_stderr=is_piped)
+    check_output(None if is_piped else output, data, model, task_file)
+    task = task_for(model, task_file, max_length=max_length, max_new_tokens=max_new_tokens)
+    if isinstance(data, str) and data == STANDARD_STREAM:
+        data = read_standard_input(task, encoding)
     table = rows_to_answer(data, task, console, encoding)
-    answers = _answer(model, task, table, choose_batch_size(model, batch_size), console)
-    names = ["prediction"] if isinstance(task, Generation) else ["prediction", "confidence"]
-    return with_answers(table, answers, names, output, console)
+    predictor = Predictor.from_pretrained(model, task=task, batch_size=batch_size)
+    with console.bar("Predicting", len(table.rows), "row") as bar:
+        answers = predictor.answer(table.rows, bar.update, table.place)
+    if not answers.found:
+        raise QuZOError(f"No row of {table.name} can be used: {count_reasons(answers.skipped)}.")
+    for line in losses(answers.skipped, answers.truncated, "No answer"):
+        console.say(line)
+    names = ["prediction"] if isinstance(task, Generation | Regression) else ["prediction", "confidence"]
+    rows = with_answers(table, answers.found, names, None if is_piped else output, console)
+    if is_piped:
+        write_standard_output(replace(table, columns=table.columns + _free_names(table, names), rows=rows))
+    return rows
 
 
 def rows_to_answer(data: Source, task: Task, console: Console, encoding: str | None = None) -> Table:
@@ -84,30 +111,6 @@ def _files_read(folder: Path) -> list[Path]:
     own = [folder / name for name in (*RUN_FILES, *WEIGHTS_FILES, BASE_RECORD, "vector.json")]
     holds_a_model = any((folder / name).exists() for name in (*WEIGHTS_FILES, "vector.json"))
     return own if holds_a_model else [path for split in split_files(folder) for path in split]
-
-
-def _answer(model: str, task: Task, table: Table, batch_size: int, console: Console) -> dict[int, tuple[Any, Any]]:
-    """The answer and its confidence, by row number, for the rows that can have one."""
-    from hf_quzo.tasks.scorers import scorer_for  # only now, so that a mistake does not wait for torch to load
-
-    loaded = open_model(model)
-    scorer = scorer_for(task, open_tokenizer(model), loaded.config)
-    encoded, skipped = {}, Counter[str]()
-    for index, row in enumerate(table.rows):
-        try:
-            encoded[index] = scorer.encode(task.example(row, labelled=False))
-        except UnusableRow as reason:
-            skipped[str(reason)] += 1
-    if not encoded:
-        raise QuZOError(f"No row of {table.name} can be used: {count_reasons(skipped)}.")
-    for line in losses(skipped, sum(row.context.is_truncated for row in encoded.values()), "No answer"):
-        console.say(line)
-    with console.bar("Predicting", len(encoded), "row") as bar:
-        predictions = scorer.predict(loaded, list(encoded.values()), batch_size, bar.update)
-    return {
-        index: (task.label(table.rows[index], p.answer), p.confidence and round(p.confidence, 4))
-        for index, p in zip(encoded, predictions, strict=True)
-    }
 
 
 def _free_names(table: Table, names: list[str]) -> list[str]:

@@ -29,16 +29,34 @@ def train(
     task_file: str | Path | None = None,
     shots: int | None = None,
     peft: str | None = None,
+    chat_template: str | Path | None = None,
     max_minutes: float | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
     quiet: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """Tune a model on a task, save it in `output_dir`, and return what results.json holds there.
+    """Tune a model on a task, save it, and return what results.json holds. The same call resumes an interrupted run.
 
-    `options` are fields of `TaskOptions` and of `QuZOConfig`, and `batch_size`. Calling again with the same arguments
-    resumes an interrupted run. A dry run only shows the data, and returns its part of the results.
+    Args:
+        model: A Hub id, a folder, a `.gguf` file or `owner/repo:Q4_K_M`.
+        data: A file, a folder of splits, a Hub id, a `Dataset`, a DataFrame or a list of dicts.
+        output_dir: For the model, results.json and report.png.
+        eval_data: The rows to score on. Unset, the validation split, or else a tenth of `data`.
+        task_file: The task that was saved with another model, in place of inferring one.
+        shots: Train on this many rows of each class.
+        peft: "lora", to train an adapter and leave the weights as they are.
+        chat_template: A Jinja file, which is used and saved in place of the model's chat template.
+        max_minutes: Take only as many steps as fit in this time.
+        overwrite: Replace the run in `output_dir`.
+        dry_run: Only show the data as the model would read it, and return its part of the results.
+        quiet: Print nothing.
+        options: Fields of `TaskOptions` and of `QuZOConfig`, and `batch_size`.
+
+    Example:
+        ```python
+        results = workflow.train("HuggingFaceTB/SmolLM2-135M", "tickets.csv", "out")
+        ```
     """
     model, console = model_name(model), Console(quiet)
     if output_dir is None and not dry_run:
@@ -57,14 +75,18 @@ def train(
         from hf_quzo.workflow.job import Job
         from hf_quzo.workflow.stages import tune
 
-        job = Job.prepare(model, rows, settings, peft)
-        console.say(describe(rows, in_full=dry_run))
+        job = Job.prepare(model, rows, settings, peft, read_chat_template(chat_template))
+        console.say(describe(rows, in_full=dry_run, as_read=job.as_read))
         if folder is None:
             console.say(f"\nA real run would take {job.planned_steps()} steps.")
             return {"data": rows.summary()}
         public = {name: value for name, value in settings.items() if name not in _SECRETS}
         identity = {"model": model, "data": _digest(rows), "peft": peft, "max_minutes": max_minutes}
-        folder.match({**identity, **asdict(rows.task), **public})
+        identity |= {"chat_template": job.chat_template} if job.chat_template else {}
+        task = {
+            name: value for name, value in asdict(rows.task).items() if name != "keeps_whitespace"
+        }  # the digest has it
+        folder.match({**identity, **task, **public})
         results = tune(job, folder, max_minutes, console)
     console.say(f"\n{report_run(results)}\nThe model, results.json and report.png are in {folder.path}")
     return results
@@ -86,8 +108,13 @@ def read_job(
     return prepare_training(data, eval_data, task_options, task_file, shots, seed, earlier), settings
 
 
+def read_chat_template(path: str | Path | None) -> str | None:
+    return None if path is None else Path(path).expanduser().read_text(encoding="utf-8-sig")
+
+
 def _digest(data: Data) -> str:
     digest = hashlib.sha256()
     for example in (*data.train, None, *data.held_out):
-        digest.update(repr(example).encode())
+        extra = example and (example.chat or example.target)
+        digest.update((repr(example) + repr(extra) * bool(extra)).encode())
     return digest.hexdigest()

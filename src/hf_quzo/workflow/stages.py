@@ -15,6 +15,7 @@ from hf_quzo.tasks.task_file import task_as_json
 from hf_quzo.training.checkpoints import DamagedCheckpoint, latest_whole
 from hf_quzo.training.model_card import write_model_card
 from hf_quzo.workflow.console import Console, duration, without_library_bars
+from hf_quzo.workflow.forgetting import general_loss
 from hf_quzo.workflow.held_out import score_model
 from hf_quzo.workflow.job import Job, TaskTrainer
 from hf_quzo.workflow.llama_cpp import write_prompting_files
@@ -22,6 +23,7 @@ from hf_quzo.workflow.memory import peak_memory_bytes
 from hf_quzo.workflow.output import PLOT_FILE, RESULTS_FILE, RunFolder
 from hf_quzo.workflow.plot import plot_run
 from hf_quzo.workflow.progress import ProgressBar, TimeLimit
+from hf_quzo.workflow.report import report_answers
 
 _RESULTS_VERSION = 1
 _TIME_MARGIN = 0.9  # steps vary, and the final rounding takes time too
@@ -38,6 +40,7 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
     trainer.args.max_steps = _fit_steps(planned, step_seconds, seconds, console)
     folder.begin(trainer.args.max_steps)
     before = _score_before(job, trainer.model, folder, console)
+    trainer.take_baselines()
     if checkpoint := trainer.args.resume_from_checkpoint or _last_checkpoint(folder, console):
         console.say(f"Resuming  from {checkpoint}")
     with contextlib.closing(bar):
@@ -45,8 +48,12 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
 
     with folder.replacing_the_run() as draft:
         _save(job, trainer, draft)
-        after = _score(job, job.load(str(draft)), console, "Scoring the tuned model")
+        after, general = _score(job, job.load(str(draft)), console, "Scoring the tuned model")
         results = _results(job, trainer, before, after)
+        if general is not None and "general_loss" in folder.record:
+            results["general_loss"] = {"before": folder.record["general_loss"], "after": general}
+        if after.answers:
+            console.say(report_answers(job.data.held_out, before.answers, after.answers))
         if is_worse(results["comparison"]):
             _save(job, job.trainer(job.load(), trainer.args, []), draft)
             results |= {"kept": "untuned", "after": before.metrics, "tuned": after.metrics}
@@ -67,6 +74,8 @@ def _save(job: Job, trainer: TaskTrainer, draft: Path) -> None:
     """The model leaves memory, since the one that is scored is read back from the files."""
     if is_gguf := hasattr(trainer.model, "gguf_source") and job.peft is None:
         trainer.model.gguf_texts[TASK_KEY] = task_as_json(job.data.task)
+        if job.chat_template:
+            trainer.model.gguf_texts["tokenizer.chat_template"] = job.chat_template
     trainer.save_model(draft, _internal_call=True)  # the flag holds a push back until the scores are in
     save_task(job.data.task, draft)
     if is_gguf:
@@ -86,12 +95,15 @@ def _fit_steps(planned: int, step: float, seconds: float, console: Console) -> i
 
 def _score_before(job: Job, model: Any, folder: RunFolder, console: Console) -> Scores:
     if "before" not in folder.record:
-        folder.remember(before=asdict(_score(job, model, console, "Scoring the untuned model")))
+        scores, general = _score(job, model, console, "Scoring the untuned model")
+        folder.remember(before=asdict(scores), general_loss=general)
     return Scores(**folder.record["before"])
 
 
-def _score(job: Job, model: Any, console: Console, title: str) -> Scores:
-    return score_model(model, job.data.task, job.scorer, job.held_out_rows, job.eval_batch_size, console, title)
+def _score(job: Job, model: Any, console: Console, title: str) -> tuple[Scores, float | None]:
+    """On the held-out rows, and on general text."""
+    scores = score_model(model, job.data.task, job.scorer, job.held_out_rows, job.eval_batch_size, console, title)
+    return scores, general_loss(model, job.scorer.encoder)
 
 
 def _last_checkpoint(folder: RunFolder, console: Console) -> Path | None:

@@ -31,7 +31,6 @@ class ProbeConfig:
         max_sources: The most.
         tokens_per_source: Between those bounds, one token is copied for this many in the batch.
         counts_padding: Whether that count includes what follows a row's last scored token.
-        hardest_first: Whether tokens are chosen by the size of their δ, which takes a pass of its own to find.
         anchors: Unscored tokens whose outputs the update should preserve.
         own_weight: The fraction of the target decrease in loss that the estimate from a token's own copies aims at.
         pooled_weight: The same for the estimate from all the batch's copies.
@@ -74,7 +73,6 @@ class ProbeConfig:
     max_sources: int = 128
     tokens_per_source: int = 24
     counts_padding: bool = True
-    hardest_first: bool = False
     anchors: int = 64
 
     own_weight: float = 1.5

@@ -13,7 +13,7 @@ from hf_quzo.estimators.base import Estimator, Loss, Measured, Step, Unsupported
 from hf_quzo.estimators.probe.config import PRESETS, TEXT_TOKENS_A_ROW, ProbeConfig
 from hf_quzo.estimators.probe.head import head_changes
 from hf_quzo.estimators.probe.measure import Noise, Observation, observe
-from hf_quzo.estimators.probe.passes import gradient_sizes, locate_scored
+from hf_quzo.estimators.probe.passes import locate_scored
 from hf_quzo.estimators.probe.solving import TINY
 from hf_quzo.estimators.probe.token_choice import Plan, make_plan
 from hf_quzo.estimators.probe.tuned_layers import head_targets, probed_targets
@@ -136,8 +136,7 @@ class Probe(Estimator):
         if not (scored := locate_scored(self.blocks, loss)).any():
             with torch.no_grad():
                 return Measured(loss().float())
-        hardness = gradient_sizes(self.blocks, loss) if self.config.hardest_first else None
-        layers, plan = self.layers, make_plan(scored, step, self.copies, self.config, hardness)
+        layers, plan = self.layers, make_plan(scored, step, self.copies, self.config)
         gains = [self.state.get("gains", {}).get(target.name, 1.0) for target in layers]
 
         def noise(index: int, sources: slice) -> Tensor:

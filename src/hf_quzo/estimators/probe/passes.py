@@ -83,9 +83,3 @@ def locate_scored(blocks: nn.ModuleList, loss: Loss) -> Tensor:
 
     with taken_over(blocks, skip) as leaves:
         return gradients(loss, leaves, list)[1].ne(0).any(2).cpu()
-
-
-def gradient_sizes(blocks: nn.ModuleList, loss: Loss) -> Tensor:
-    """‖δ‖ for each (row, token), from one plain pass."""
-    with taken_over(blocks, lambda _index, own, *args, **kwargs: own(*args, **kwargs)) as leaves:
-        return gradients(loss, leaves, list)[1].float().norm(dim=2).cpu()

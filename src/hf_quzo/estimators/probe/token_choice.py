@@ -33,15 +33,15 @@ class Plan:
         return torch.cat([self.learnt, others[self.stream.permutation(len(others))[: self.anchors]]])
 
 
-def make_plan(scored: Tensor, step: Step, copies: int, config: ProbeConfig, sizes: Tensor | None = None) -> Plan:
-    """Tokens go in order of `sizes`, their ‖δ‖. Without those, an answer's first and last go first."""
+def make_plan(scored: Tensor, step: Step, copies: int, config: ProbeConfig) -> Plan:
+    """An answer's first and last tokens go first, and the others at random."""
     stream = step.stream("tokens", step.shard)
 
     def per_shard(count: int) -> int:
         return math.ceil(count / step.num_shards)
 
     padded = torch.nn.functional.pad(scored, (1, 1))
-    rank = (padded[:, :-2] & padded[:, 2:] if sizes is None else -sizes).flatten()
+    rank = (padded[:, :-2] & padded[:, 2:]).flatten()
     tokens = scored.flatten().nonzero()[:, 0]
     tokens = tokens[stream.permutation(len(tokens))]
     learnt = tokens[rank[tokens].argsort(stable=True)][: per_shard(config.max_learnt)]

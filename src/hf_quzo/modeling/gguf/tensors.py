@@ -135,7 +135,8 @@ def _finish(model: Any, file: GGUFFile) -> None:
         model.tie_weights()
     if "embed_scale" in embedding._buffers:
         embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale)
-    body.rotary_emb = rotary = type(body.rotary_emb)(model.config)
+    rotary: Any = type(body.rotary_emb)(model.config)
+    body.rotary_emb = rotary
     if ROPE_FACTORS in file.tensors:
         rotary.inv_freq = rotary.original_inv_freq = rotary.inv_freq / _as_float(file.tensors[ROPE_FACTORS])
     model.generation_config.eos_token_id = end_tokens(file.metadata) or None

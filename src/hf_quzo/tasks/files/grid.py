@@ -42,7 +42,9 @@ def table_from_grid(name: str, grid: list[Line], style: Style, expected: Sequenc
     notes = [f"skipped {count} {what}" for what, count in skipped.items() if count]
     if not has_header:
         notes.append(f"found no header, so the columns are {listed(columns.values())}")
-    return Table(name, list(columns.values()), rows, replace(style, has_header=has_header), notes)
+    return Table(
+        name, list(columns.values()), rows, replace(style, has_header=has_header), notes, lines=[n for n, _ in data]
+    )
 
 
 def _filled(cells: list[Any]) -> int:

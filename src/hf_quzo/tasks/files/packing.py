@@ -1,6 +1,7 @@
 """Text files, plain or gzipped."""
 
 import gzip
+import re
 import zlib
 from pathlib import Path
 
@@ -29,3 +30,11 @@ def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
             return decode(file.read(), path.name, encoding)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise QuZOError(f"{path.name} is not a whole gzip file ({error}). Copy or pack it again.") from None
+
+
+def read_paragraphs(path: Path, encoding: str | None) -> table.Table:
+    """A row for each stretch of text between empty lines, in the column `text`."""
+    table.check_size(path.name, size=path.stat().st_size)
+    text, encoding = read_text(path, encoding)
+    rows = [{"text": part} for part in re.split(r"(?:\r?\n[ \t]*){2,}", text.strip()) if part]
+    return table.table_from_records(path.name, rows, table.Style(encoding=encoding))

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ _NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined keep a byte-o
 def read(path: Path, expected: Sequence[str], encoding: str | None = None) -> Table:
     text, encoding = read_text(path, encoding)
     check_size(path.name, cells=sum(map(text.count, ",[{")) // 2)  # each could start a value
-    records = list(_values(text, path.name))
+    values = list(_values(text, path.name))
+    records, lines = [value for _, value in values], [line for line, value in values if value]
     style = Style("jsonl", encoding)
     is_one_line_of_jsonl = suffix_of(path) != ".json" and records and isinstance(records[0], dict)
     if len(records) == 1 and (rows := _split_rows(records[0], path.name)) is not None:
@@ -28,7 +30,7 @@ def read(path: Path, expected: Sequence[str], encoding: str | None = None) -> Ta
     for number, record in enumerate(records, 1):
         if not isinstance(record, dict):
             raise QuZOError(f'{path.name}, row {number}: each row must be an object, such as {{"text": "..."}}.')
-    return table_from_records(path.name, records, style)
+    return replace(table_from_records(path.name, records, style), lines=lines if style.format == "jsonl" else ())
 
 
 def write(table: Table, path: Path) -> None:
@@ -49,8 +51,9 @@ def cell_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _values(text: str, name: str) -> Iterator[Any]:
-    decoder, end, count = json.JSONDecoder(strict=False), 0, 0
+def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
+    """Each with the line on which it begins."""
+    decoder, end, count, line, counted = json.JSONDecoder(strict=False), 0, 0, 1, 0
     while start := _NEXT_VALUE.search(text, end):
         try:
             value, end = decoder.raw_decode(text, start.start())
@@ -62,7 +65,8 @@ def _values(text: str, name: str) -> Iterator[Any]:
             raise QuZOError(f"{name}, row {count + 1}: a value is too long or too deeply nested. Remove it.") from None
         count += 1
         check_size(name, rows=count)
-        yield value
+        line, counted = line + text.count("\n", counted, start.start()), start.start()
+        yield line, value
 
 
 def _split_rows(document: Any, name: str) -> list[dict[str, Any]] | None:

@@ -78,7 +78,11 @@ def _from_rows(rows: Any, name: str = "the data") -> Table:
         raise QuZOError(f"{name.capitalize()} has no rows.")
     table = table_from_records(name, records)
     table.columns, table.rows = list(map(str, table.columns)), list(map(_plain, table.rows))
-    table.class_names = {column: kind.names for column, kind in (features or {}).items() if hasattr(kind, "names")}
+    table.class_names = {
+        column: kind.names
+        for column, outer in (features or {}).items()
+        if hasattr(kind := getattr(outer, "feature", outer), "names")
+    }
     return table
 
 

@@ -1,5 +1,6 @@
 """The rows of one file, with what it takes to write them back the same way."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +40,11 @@ class Table:
     notes: list[str] = field(default_factory=list)  # what was skipped or guessed, for the user to check
     class_names: dict[str, list[str]] = field(default_factory=dict)  # for the integer columns of a Hub data set
     typed_columns: tuple[str, ...] = ()  # read from a CSV, so they go back into one exactly as they were
+    lines: Sequence[int] = ()  # on which the rows begin
+
+    def place(self, number: int) -> str:
+        """Where a row is, counting from 1, for a message."""
+        return f"{self.name}, " + (f"line {self.lines[number - 1]}" if number <= len(self.lines) else f"row {number}")
 
     def column(self, name: str) -> str:
         """The table's own spelling of a column, which may be nested (`answers.text`)."""

@@ -40,8 +40,10 @@ class Encoder:
         self.family = model_family(config)
         self.is_gguf = hasattr(config, "gguf_bytes")  # llama.cpp stops at an end token, and not at a line break
         self.pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
-        self._decoder_start = getattr(config, "decoder_start_token_id", None)
-        self._opening, self._closing = self._special_tokens()
+        start = getattr(config, "decoder_start_token_id", None)
+        self.decoder_start = self.pad_id if start is None else start
+        self.opening, self._closing = self._special_tokens()
+        self._opening_text = tokenizer.decode(self.opening)
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or max_length + 2
         # RoBERTa's positions start at 2.
         self.max_length = min(max_length, positions - (2 if self.family == "masked" else 0), tokenizer.model_max_length)
@@ -72,9 +74,9 @@ class Encoder:
         if self.uses_chat_template(prompt):
             return continuation("\n", text)
         before, after = prompt.around_answer()
-        if not before or before.endswith("\n"):
-            return continuation("\n", text)
-        is_spaced = after is None or before.endswith(" ")
+        if not before or before.rstrip(" ").endswith("\n"):  # the spaces that end a prompt go with its answer
+            return continuation("\n", before[len(before.rstrip(" ")) :] + text)
+        is_spaced = before.endswith(" ") or (after is None and not text[:1].isspace())
         return continuation(_ANCHOR, " " * is_spaced + text)
 
     def ending(self, *, newline: bool) -> list[int]:
@@ -92,8 +94,7 @@ class Encoder:
         if self.family == "causal":
             return [Sequence(context.before + answer[: scored[-1]], [start - 1 + d for d in scored], targets)]
         if self.family == "seq2seq":
-            first = self.pad_id if self._decoder_start is None else self._decoder_start
-            return [Sequence(context.before, scored, targets, [first, *answer[: scored[-1]]])]
+            return [Sequence(context.before, scored, targets, [self.decoder_start, *answer[: scored[-1]]])]
         mask = [self.tokenizer.mask_token_id]
         if depths is None:
             return [Sequence(context.before + mask * len(answer) + context.after, [start + d for d in scored], targets)]
@@ -105,11 +106,14 @@ class Encoder:
 
     def tokenize(self, prompt: Prompt) -> tuple[list[int], list[int]]:
         """The tokens before and after the answer, whatever their number."""
-        prompt = replace(prompt, values=self.text.as_plain(prompt.values))
+        values = prompt.values
+        if self.opening and not prompt.fixed[0]:  # a text that was saved with its first token must not get it twice
+            values = (values[0].removeprefix(self._opening_text), *values[1:])
+        prompt = replace(prompt, values=self.text.as_plain(values))
         if self.uses_chat_template(prompt):
             return self._tokens(self._chat(prompt)), []
         before, after = prompt.around_answer()
-        opening = self._opening + self._tokens(before.rstrip(" "))
+        opening = self.opening + self._tokens(before.removeprefix(self._opening_text).rstrip(" "))
         if self.family == "masked":
             return opening, self._tokens("." if after is None else after) + self._closing
         if after and any(character.isalnum() for character in after):

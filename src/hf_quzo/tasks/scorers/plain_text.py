@@ -1,6 +1,7 @@
 """Tokenizes so that only templates can write control tokens. In a user's text, "<|im_end|>" is ten characters."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 _BREAK = "\ufdd0"  # a code point that Unicode keeps for a program's own use
@@ -11,6 +12,7 @@ class TextTokenizer:
         self.tokenizer = tokenizer
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         names = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
+        self.control_ids = set(tokenizer.convert_tokens_to_ids(names))
         self._control = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
     def as_plain(self, value: Any) -> Any:
@@ -31,3 +33,9 @@ class TextTokenizer:
 
     def _ids(self, text: str, plain: bool = False) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False, split_special_tokens=plain)
+
+
+def shared_length(*sequences: Sequence[Any]) -> int:
+    """How many tokens or characters they all begin with."""
+    parting = (place for place, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1)
+    return next(parting, min(map(len, sequences)))

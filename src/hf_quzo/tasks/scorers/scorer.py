@@ -1,4 +1,4 @@
-"""What the three kinds of scorer share: encoding examples, batching them and predicting in order of length."""
+"""What all scorers share: encoding examples, batching them and predicting in order of length."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -24,6 +24,14 @@ class Encoded:
     example: Example
     context: Context
     answers: list[list[int]] = field(default_factory=list)  # the tokens of each option, or of the reference
+    sequence: Sequence | None = None  # what is taught, where that is not just an answer after the context
+    rival: "Encoded | None" = None  # the rejected reply
+    baseline: float = 0.0  # by how much the untuned model's log-probability of the reply exceeds that of its rival
+
+    @property
+    def length(self) -> int:
+        own = len(self.context.before) + len(self.context.after) + max(map(len, self.answers), default=0)
+        return max(own, len(self.sequence.input_ids) if self.sequence else 0, self.rival.length if self.rival else 0)
 
 
 class Scorer(ABC):
@@ -53,6 +61,14 @@ class Scorer(ABC):
     def for_tuning(self) -> "Scorer":
         """The scorer whose `collate` and `loss` suit tuning by forward passes."""
         return self
+
+    def with_baselines(self, model: Any, rows: list[Encoded], batch_size: int) -> list[Encoded]:
+        """The training rows, with whatever the loss needs to know of the untuned model."""
+        return rows
+
+    def notes(self) -> list[str]:
+        """What the user should know about the rows that have been encoded."""
+        return []
 
     def encode_all(self, examples: Iterable[Example], *, training: bool = False) -> tuple[list[Encoded], Counter[str]]:
         """The rows that fit the model, and how many were dropped for each reason."""

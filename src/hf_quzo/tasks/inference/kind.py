@@ -1,0 +1,128 @@
+"""Finds the inputs, the answers and the kind of task."""
+
+import re
+from typing import Any
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.tasks import columns as guess
+from hf_quzo.tasks.cells import as_number, as_text, column_key, listed, lookup
+from hf_quzo.tasks.classification import Classification
+from hf_quzo.tasks.columns import Column
+from hf_quzo.tasks.files import Table
+from hf_quzo.tasks.generation import Generation
+from hf_quzo.tasks.inference.answers import answer_format, naming_options
+from hf_quzo.tasks.inference.labels import classification_task, continuing, multi_label_task
+from hf_quzo.tasks.inference.options import TaskOptions
+from hf_quzo.tasks.inference.prompts import heading, template_for
+from hf_quzo.tasks.inference.writing import corpus_task, generation_fields, preference_task, without_surroundings
+from hf_quzo.tasks.multi_label import MultiLabel
+from hf_quzo.tasks.multiple_choice import MultipleChoice
+from hf_quzo.tasks.regression import Regression, knots_for
+from hf_quzo.tasks.task import Task
+from hf_quzo.tasks.template import parse
+
+
+def infer_task(table: Table, options: TaskOptions | None = None, earlier: Task | None = None) -> Task:
+    """Guesses that deserve a look are added to `table.notes`. `earlier` is the task that the model was tuned on."""
+    options = options or TaskOptions()
+    if isinstance(earlier, Classification) and options.task is None:
+        options = continuing(table, options, earlier)
+    rows = guess.sample_rows(table)
+    if (task := corpus_task(table, options, rows) or preference_task(table, options, rows)) is not None:
+        return task
+    named = parse(options.template)[1] if options.template is not None else options.text_columns or ()
+    inputs = [guess.describe(table.column(name), rows) for name in named]
+    free = [guess.describe(name, rows) for name in table.columns if name not in [column.name for column in inputs]]
+    choices = [table.column(name) for name in options.choice_columns or ()]
+    if not choices and options.task in (None, "multiple_choice") and not options.label_words:
+        choices = guess.find_choice_columns(free, rows)
+    free = [column for column in free if column.name not in choices]
+    label = _label_column(table, options, naming_options(free, choices, rows) or free, rows)
+    if label.name in [column.name for column in inputs] and not label.is_conversation:
+        raise QuZOError(f"The prompt would give the answer away: it holds the column {label.name!r}. Take it out.")
+    free = [column for column in free if column.name != label.name]
+    twins = {column.name: names for column in free if (names := guess.names_for(label, column, rows))}
+    twins = twins if inputs or any(column.is_verbal for column in free if column.name not in twins) else {}
+    free = [column for column in free if column.name not in twins]
+    table.notes += [f"{name!r} goes one to one with the labels, so it stays out of the prompt" for name in twins]
+    if label.is_conversation or any(column.is_conversation for column in free):
+        asking = [
+            column for column in free if column.is_conversation or column.words in (("prompt",), ("instruction",))
+        ]
+        inputs = (
+            inputs or (asking if label.is_named(guess.ANSWER_NAMES) or not label.is_conversation else [])[:1] or [label]
+        )
+    inputs = inputs or guess.find_input_columns(without_surroundings(free), rows)
+    if not inputs:
+        raise QuZOError(f"{table.name} has no column of text beside {label.name!r}. It needs texts and their answers.")
+
+    kind = options.task or ("multiple_choice" if choices else _kind_for(label, options, earlier))
+    if options.label_words and kind not in ("classification", "multi_label"):
+        raise QuZOError(f"Label words are for classification, but the task is {kind}. Leave them out.")
+    if kind == "generation":
+        return Generation(**generation_fields(table, options, inputs, label))
+    common: dict[str, Any] = {"label_column": label.name, "max_length": options.max_length or Task.max_length}
+    template = options.template or template_for(inputs, heading(label) if label.words != ("column",) else "Label")
+    if kind == "regression":
+        return Regression(template=template, knots=knots_for(_targets(table, label)), **common)
+    if kind == "multi_label":
+        return multi_label_task(table, options, label, template, earlier, common)
+    if kind == "classification":
+        return classification_task(table, options, label, template, earlier, twins, common)
+    if not choices:
+        raise QuZOError(f"Found no options among the columns {listed(table.columns)}. Name them with --choice_columns.")
+    return MultipleChoice(
+        template=options.template or template_for(inputs, "Answer"),
+        choice_columns=tuple(choices),
+        answer_format=options.answer_format or answer_format(table, choices, label),
+        **common,
+    )
+
+
+def _label_column(table: Table, options: TaskOptions, free: list[Column], rows: list[dict[str, Any]]) -> Column:
+    if options.label_column is not None:
+        return guess.describe(table.column(options.label_column), rows)
+    ranked = guess.rank_label_columns(free) or (free if len(free) == 1 < len(table.columns) else [])
+    conversations = [column for column in free if column.is_conversation]
+    if conversations and options.task != "classification":
+        return next((column for column in ranked if column.is_named(guess.ANSWER_NAMES)), conversations[-1])
+    if options.task == "generation":
+        ranked.sort(key=lambda column: not column.is_named(guess.ANSWER_NAMES))
+    if not ranked:
+        raise QuZOError(
+            f"Cannot tell which column of {table.name} holds the answers: it has {listed(table.columns)}. "
+            "Name it with --label_column."
+        )
+    if len(ranked) > 1 and not ranked[0].is_named(guess.LABEL_NAMES | {"answer", "answers"}):
+        others = listed(column.name for column in ranked[1:])
+        table.notes.append(f"took {ranked[0].name!r} as the label; --label_column chooses another, such as {others}")
+    return ranked[0]
+
+
+def _kind_for(label: Column, options: TaskOptions, earlier: Task | None) -> str:
+    if label.is_conversation:
+        return "generation"
+    if options.label_words or (isinstance(earlier, Classification) and options.template == earlier.template):
+        return "classification"
+    if isinstance(earlier, MultiLabel) and column_key(earlier.label_column) == column_key(label.name):
+        return "multi_label"
+    is_answer = label.is_named(guess.ANSWER_NAMES - {"target"})
+    if label.is_quantity and not is_answer:
+        return "regression"
+    is_label = label.is_named(guess.LABEL_NAMES | guess.CATEGORY_NAMES)
+    if not is_answer and (is_label or label.length <= 8) and label.has_several_labels:
+        return "multi_label"
+    is_nested = any(isinstance(cell, list | dict) for cell in label.cells)
+    is_constant = label.distinct == 1 < len(label.cells) and not is_answer  # one class, which is then refused
+    return "classification" if is_label or is_constant or (label.is_categorical and not is_nested) else "generation"
+
+
+def _targets(table: Table, label: Column) -> list[float]:
+    texts = [as_text(lookup(row, label.name)) for row in table.rows]
+    marked = [text for text in texts if "," in text]
+    if marked and all(re.search(r"(?<![\d.,])[1-9]\d{0,2},\d{3}(?![\d.,])", text) for text in marked):
+        raise QuZOError(
+            f"{table.place(texts.index(marked[0]) + 1)}: the comma in {marked[0][:20]!r} could mark thousands or "
+            "decimals. Save the column without thousands separators, or with a decimal point."
+        )
+    return [number for number in map(as_number, texts) if number is not None]

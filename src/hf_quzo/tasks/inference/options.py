@@ -1,0 +1,34 @@
+"""What the user has settled about a task."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.tasks.cells import listed
+from hf_quzo.tasks.task_file import KINDS
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions:
+    """What the user says about the task. Whatever is None is inferred."""
+
+    task: str | None = None
+    template: str | None = None
+    text_columns: Sequence[str] | None = None
+    label_column: str | None = None
+    label_words: Sequence[str] | Mapping[Any, str] | None = None
+    choice_columns: Sequence[str] | None = None
+    answer_format: str | None = None
+    max_length: int | None = None
+    max_new_tokens: int | None = None
+    encoding: str | None = None  # of text files
+
+    def __post_init__(self) -> None:
+        if self.task is not None and self.task not in KINDS:
+            raise QuZOError(f"The task must be one of {listed(KINDS)}, not {self.task!r}.")
+        if self.template is not None and self.text_columns:
+            raise QuZOError("A template names its own columns. Give --template or --text_columns, not both.")
+        for name in ("max_length", "max_new_tokens"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise QuZOError(f"{name} must be 1 or more, not {value}.")
