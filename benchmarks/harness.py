@@ -37,7 +37,7 @@ class Suite:
         return self.options.only.lower() in row.lower()
 
     def run(self, function: str, **arguments: Any) -> Result:
-        """`function` is "module.name" in this folder. It gets the arguments, and the suite's device and data."""
+        """`function` is "module.name" in this folder. It gets the arguments, apart from `environment`, and the device."""
         return self._record(function, arguments)["result"]
 
     def run_seeds(self, function: str, **arguments: Any) -> list[Result]:
@@ -57,6 +57,7 @@ class Suite:
             print(call, file=sys.stderr, flush=True)
             hidden = {"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {}
             limits = {"OMP_NUM_THREADS": str(options.threads), "QUZO_DATA": str(options.data), **hidden}
+            limits |= arguments.get("environment", {})
             command = [sys.executable, __file__, json.dumps(call), str(path)]
             subprocess.run(command, env=os.environ | limits, check=True, stdout=subprocess.DEVNULL)
         return json.loads(path.read_text())
@@ -86,7 +87,7 @@ def print_header(*names: str) -> None:
 
 def _serve(call: dict[str, Any], path: Path) -> None:
     module, name = call["function"].split(".")
-    arguments = {key: value for key, value in call.items() if key not in ("function", "threads")}
+    arguments = {key: value for key, value in call.items() if key not in ("function", "threads", "environment")}
     start = time.perf_counter()
     result = getattr(__import__(module), name)(**arguments)
     record = {"call": call, "result": result, "seconds": time.perf_counter() - start}

@@ -1,51 +1,33 @@
-"""Peak memory of training beside inference, LoRA and quantized first-order training. The 7B row needs 18 GB of disk."""
+"""Peak memory of the whole `quzo train` beside `quzo predict` and checkpointed LoRA. The 7B row needs 18 GB of disk."""
 
 from harness import SMALL, Suite, print_header, print_row
 
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CASES = {
-    "135M int8, classification, 16 × 64 tokens": {"model": SMALL, "weights": "int8", "tokens": 64, "scored": 1},
-    "135M int8, generation, 4 × 512 tokens": {
-        "model": SMALL,
-        "weights": "int8",
-        "tokens": 512,
-        "scored": 511,
-        "rows": 4,
-    },
-    "360M int4, classification, 16 × 64 tokens": {"model": MEDIUM, "weights": "int4", "tokens": 64, "scored": 1},
+    "RTE, 360M, int4": {"task": "rte", "model": MEDIUM, "weights": "int4"},
+    "e2e (generation), 135M, int8": {"task": "e2e", "model": SMALL, "weights": "int8"},
 }
-METHODS = {
-    "inference": {"method": "inference"},
-    "probe": {"method": "probe"},
-    "qrge2": {"method": "qrge2"},
-    "LoRA": {"method": "lora"},
-    "LoRA, checkpointing": {"method": "lora", "checkpointing": True},
-    "first-order": {"method": "ste"},
-}
+# glibc keeps freed blocks of up to 32 MiB for itself unless it is told otherwise. LoRA gains the most from telling it.
+ALLOCATORS = {"tight": {"MALLOC_MMAP_THRESHOLD_": "131072"}, "default": {}}
 
 
 def main() -> None:
-    suite = Suite(__doc__, needs_data=False)
-    print_header("MiB, and over inference", *METHODS)
+    suite = Suite(__doc__)
+    print_header("MiB", "allocator", "predict", "train", "over predict", "LoRA, checkpointing", "over LoRA")
     for name, case in CASES.items():
-        if suite.wants(name):
-            peaks = [
-                run["peak"] for run in suite.run_all("passes.peak_memory", [case | how for how in METHODS.values()])
-            ]
-            print_row(name, *(f"{peak / 2**20:,.0f} ({peak / peaks[0]:.2f})" for peak in peaks))
+        folder = str(suite.options.results / f"memory-{case['task']}")
+        for allocator, environment in ALLOCATORS.items():
+            if suite.wants(f"{name}, {allocator}"):
+                train, predict, lora = (
+                    suite.run(f"commands.{command}", environment=environment, folder=folder, **case)["peak"] / 2**20
+                    for command in ("train", "predict", "lora")
+                )
+                cells = f"{predict:.0f}", f"{train:.0f}", f"{train / predict:.2f}", f"{lora:.0f}", f"{train / lora:.2f}"
+                print_row(name, allocator, *cells)
     if suite.wants("7B"):
         folder = str(suite.options.results / "llama-7b-shaped")
         suite.run("passes.write_7b", folder=folder)
-        case = {
-            "model": folder,
-            "weights": "int4",
-            "method": "auto",
-            "tokens": 32,
-            "scored": 1,
-            "rows": 4,
-            "save": True,
-        }
-        print(f"\n7B: {suite.run('passes.peak_memory', **case)['total'] / 2**30:.2f} GiB at the peak, imports included")
+        print(f"\n7B: {suite.run('passes.tune_7b', folder=folder)['total'] / 2**30:.2f} GiB, imports included")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,13 @@
-"""Measurements that need no data: the time of single passes, the peak memory of a few steps, and directions."""
+"""Measurements that need no data: the time of single passes, the memory of a 7B model, and directions."""
 
 import json
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from harness import SMALL, Result
-from rivals import RIVALS
 from safetensors.torch import save_file
 from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM
 
@@ -53,28 +50,13 @@ def time_passes(device: str, weights: str, activations: str, pending_rank: int |
     return {"fp32": fp32, "forward": forward, "step": min(marks[1] - marks[0], marks[2] - marks[1])}
 
 
-def peak_memory(
-    device: str, model: str, weights: str, method: str, tokens: int, scored: int, rows: int = 16, **options: Any
-) -> Result:
-    """Loading and two steps, or for "inference" the loss of the same batch twice, above what the imports take."""
-    batch, imports = random_batch(model, rows, tokens, scored, device), psutil.Process().memory_info().rss
-    loss: Callable[[Any], Any] = lambda loaded: sparse_lm_loss(loaded, batch, None)  # noqa: E731
-    if method in RIVALS:
-        _, step = RIVALS[method](model, weights, device, **options)
-        for _ in range(2):
-            step(loss, 1.0)
-    elif method == "inference":
-        loaded = load_model(model, weights).to(device)
-        with torch.no_grad():
-            for _ in range(2):
-                loss(loaded)
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            trainer = trainer_on(load_model(model, weights), batch, folder, 2, estimator=method)
-            trainer.train()
-            if options.get("save"):
-                trainer.save_model()
-    return {"total": peak_memory_bytes(), "peak": peak_memory_bytes() - imports * (device == "cpu")}
+def tune_7b(device: str, folder: str) -> Result:
+    """Loading as int4, two steps on 4 rows of 32 tokens, and saving."""
+    with tempfile.TemporaryDirectory() as out:
+        trainer = trainer_on(load_model(folder, "int4"), random_batch(folder, 4, 32, 1, device), out, 2)
+        trainer.train()
+        trainer.save_model()
+    return {"total": peak_memory_bytes()}
 
 
 def direction_moments(device: str, method: str, bits: list[int]) -> Result:

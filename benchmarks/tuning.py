@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import yaml
+from derived import DERIVED
 from harness import HERE, SMALL, Result
 from rivals import FLOAT_TYPES, RIVALS, Stepper
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, set_seed
@@ -17,7 +18,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, set_
 from hf_quzo import QuZOConfig, QuZOTrainer, load_model
 from hf_quzo.estimators import Probe, ProbeConfig
 from hf_quzo.modeling.log_probs import logits_at
-from hf_quzo.tasks import Generation, TaskOptions, read_table
+from hf_quzo.tasks import TaskOptions, read_table
 from hf_quzo.tasks.scorers.scorer import Encoded, on_device, scored_tokens
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import prepare_training
@@ -25,6 +26,7 @@ from hf_quzo.workflow.held_out import score_model
 from hf_quzo.workflow.job import Job
 
 BATCH, WARM_UP_STEPS = 16, 3
+BLOCK = {"text": 64}  # tokens
 LONGEST_ROW = {"squad": 160, "alpaca": 192}  # in tokens; longer rows are left out
 
 
@@ -34,8 +36,11 @@ def recipe(task: str, model: str = SMALL) -> dict[str, Any]:
 
 
 def job_for(task: str, model: str, shots: int | None = None, **settings: Any) -> Job:
-    options, peft = TaskOptions(**recipe(task, model)), settings.pop("peft", None)
-    data = prepare_training(Path(os.environ["QUZO_DATA"], task), None, options, None, shots, settings.get("seed", 0))
+    options, peft = TaskOptions(**recipe(task, model), max_length=BLOCK.get(task)), settings.pop("peft", None)
+    sources = (
+        map(DERIVED[task], ("train", "validation")) if task in DERIVED else (Path(os.environ["QUZO_DATA"], task), None)
+    )
+    data = prepare_training(*sources, options, None, shots, settings.get("seed", 0))
     job = Job.prepare(model, data, settings, peft)
     for rows in (job.train_rows, job.held_out_rows) if task in LONGEST_ROW else ():
         rows[:] = [row for row in rows if len(row.context.before) + len(row.answers[0]) <= LONGEST_ROW[task]]
@@ -43,7 +48,7 @@ def job_for(task: str, model: str, shots: int | None = None, **settings: Any) ->
 
 
 def scores(job: Job, model: Any, rows: list[Encoded]) -> Result:
-    if isinstance(job.data.task, Generation) and "question" not in job.data.task.template:
+    if job.data.task.kind == "generation" and "question" not in job.data.task.template:
         return forced_scores(job, model.eval(), rows)
     metrics = score_model(model, job.data.task, job.scorer, rows, BATCH, Console(quiet=True), "").metrics
     return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
@@ -91,6 +96,7 @@ def tune(
         job.held_out_rows, job.train_rows = shuffled[:rows], shuffled[rows:]
     if method in RIVALS:
         tuned, step = RIVALS[method](model, weights, device, **rival or {})
+        job.train_rows = job.scorer.with_baselines(tuned, job.train_rows, BATCH)
         steps, spent = take_steps(step, job, steps, seconds)
     elif method == "untuned":
         tuned, spent = job.load(), 0.0
@@ -102,7 +108,9 @@ def tune(
                 max_steps=steps,
                 save_strategy="no",
             )
-            trainer, start = job.trainer(job.load(), config, []), clock(device)
+            trainer = job.trainer(job.load(), config, [])
+            trainer.take_baselines()
+            start = clock(device)
             trainer.train()
             spent = clock(device) - start
             trainer.save_model()

@@ -1,0 +1,38 @@
+"""Tuning GGUF files, checked through llama.cpp, beside LoRA on the float model. It needs `make llama-cpp`."""
+
+from harness import Suite, print_header, print_row
+
+TYPES, STEPS = ("Q4_K_M", "Q4_0"), 60
+LORA = {"rate": 3e-3, "depth": 0.25}  # what beside_lora.py finds best on TREC
+
+
+def main() -> None:
+    suite = Suite(__doc__)
+    folder = str(suite.options.results / "gguf")
+    sizes = suite.run("gguf_runs.make_files", folder=folder, types=TYPES)
+    if suite.wants("TREC"):
+        print_header("TREC", "score", "through llama-server", "seconds", "peak MiB", "MiB on disk")
+        tuned = {kind: suite.run("gguf_runs.tune_file", folder=folder, kind=kind, steps=STEPS) for kind in TYPES}
+        seconds = round(max(run["seconds"] for run in tuned.values()))
+        lora = suite.run("gguf_runs.usual_route", folder=folder, types=TYPES, seconds=seconds, rival=LORA)
+        for kind in TYPES:
+            for name, run, disk in [
+                ("tuned", tuned[kind], 2 * sizes[kind]),
+                ("lora", lora, lora["disk"] + sizes[kind]),
+            ]:
+                served = suite.run("gguf_runs.served_accuracy", folder=folder, file=f"{name}-{kind}", like=kind)
+                scores = (f"{100 * result['accuracy']:.1f}" for result in (run, served))
+                costs = (f"{cost:.0f}" for cost in (run["seconds"], run["peak"] / 2**20, disk / 2**20))
+                print_row(f"{kind}, {name}", *scores, *costs)
+        print_header("same likeliest token as llama.cpp", "on integer kernels", "dequantized", "positions")
+        for file in (*TYPES, *(f"tuned-{kind}" for kind in TYPES)):
+            run = suite.run("gguf_runs.agreement", folder=folder, file=file)
+            print_row(file, f"{100 * run['int8']:.1f}", f"{100 * run['float']:.1f}", run["positions"])
+    if suite.wants("int4"):
+        print_header("untuned", "Alpaca loss")
+        for name, loss in suite.run("gguf_runs.untuned_losses", folder=folder).items():
+            print_row(name, f"{loss:.3f}")
+
+
+if __name__ == "__main__":
+    main()
