@@ -37,7 +37,7 @@ class Suite:
         return self.options.only.lower() in row.lower()
 
     def run(self, function: str, **arguments: Any) -> Result:
-        """`function` is "module.name" in this folder. It gets the arguments, apart from `environment`, and the device."""
+        """`function` is "module.name" in this folder. It gets the device, and the arguments but `environment`."""
         return self._record(function, arguments)["result"]
 
     def run_seeds(self, function: str, **arguments: Any) -> list[Result]:
