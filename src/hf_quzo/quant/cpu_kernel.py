@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_quzo.quant.layouts.base import Layout
 
-VARIANTS = ("avx2", "avx512", "vnni")
+VARIANTS = ("avx2", "avx512", "vnni", "neon", "dotprod", "i8mm")
 
 
 class _Product(ctypes.Structure):
@@ -30,8 +30,11 @@ def _library() -> Any:
 
 def variants() -> tuple[str, ...]:
     """The instruction sets that were built and that this CPU has."""
-    library = _library()
-    return VARIANTS[: library.variants()] if library else ()
+    ask = getattr(_library(), "instruction_sets", None)
+    if ask is None:
+        return ()
+    ask.restype = ctypes.c_char_p
+    return tuple(name for name in VARIANTS if name in ask().decode().split())
 
 
 def product(variant: str, x: Tensor, codes: Layout, rows: Tensor | None) -> Tensor:

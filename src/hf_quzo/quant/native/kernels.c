@@ -1,4 +1,4 @@
-/* Integer matrix products for x86 CPUs, called through ctypes from quant/cpu_kernel.py.
+/* Integer matrix products for x86 and ARM64, called through ctypes from quant/cpu_kernel.py.
  *
  * Activations are rounded to int8 with one scale per 32 values. Codes are read where they lie, in quanto's
  * layouts or GGUF's, and repacked one narrow panel at a time, so no second copy of a weight ever exists. */
@@ -32,44 +32,25 @@ void lookup(const int8_t *table, const uint16_t *index, int8_t *out, int64_t cou
     UNROLL for (int64_t i = 0; i < count; i++) out[i] = table[index[i]];
 }
 
-#if defined(__x86_64__) && defined(__GNUC__)
-#include <immintrin.h>
-#define TARGET(features) __attribute__((target(features)))
-#define SUPPORTS(feature) __builtin_cpu_supports(feature)
-
-#include "activations.h"
-#include "blocks.h"
-#include "update.h"
+/* `first` is the sum of a block's first 16 rounded values, and `all` of all 32. */
+static inline BlockInfo block_info(float peak, int32_t first, int32_t all) {
+    const float scale = peak / 127.0f;
+    return (BlockInfo){scale, all * scale, first * scale, -128 * all};
+}
 
 /* How a block is summed: codes of up to 5 bits, int8 with a scale a row or a block, or with a scale for each half. */
 enum { NARROW, ROW_INT8, BLOCK_INT8, HALVES };
+#define IS_INT8(mode) (mode == ROW_INT8 || mode == BLOCK_INT8)
 
-#define NAME(name) name##_avx2
-#define LANES 8
-#define ATTRIBUTES TARGET("avx2,fma,f16c")
-#define MADD16(a, b) _mm256_madd_epi16((__m256i)(a), (__m256i)(b))
-#define MADD8(w, a) _mm256_maddubs_epi16((__m256i)(w), (__m256i)(a))
-#include "product.h"
+#define TARGET(features) __attribute__((target(features)))
+#define ALWAYS_INLINE __attribute__((always_inline)) static inline
 
-#define NAME(name) name##_avx512
-#define LANES 16
-#define ATTRIBUTES TARGET("avx512f,avx512bw,fma,f16c")
-#define MADD16(a, b) _mm512_madd_epi16((__m512i)(a), (__m512i)(b))
-#define MADD8(w, a) _mm512_maddubs_epi16((__m512i)(w), (__m512i)(a))
-#include "product.h"
-
-#define NAME(name) name##_vnni
-#define LANES 16
-#define ATTRIBUTES TARGET("avx512f,avx512bw,avx512vnni,fma,f16c")
-#define DOT(sum, w, a) _mm512_dpbusd_epi32((__m512i)(sum), (__m512i)(w), (__m512i)(a))
-#include "product.h"
-
-/* Every CPU with AVX2 and FMA also has F16C. How many of avx2, avx512 and vnni, in that order, this CPU runs. */
-int variants(void) {
-    if (!SUPPORTS("avx2") || !SUPPORTS("fma")) return 0;
-    if (!SUPPORTS("avx512bw")) return 1;
-    return SUPPORTS("avx512vnni") ? 3 : 2;
-}
+/* Each processor's file defines `round_row`, which rounds one row of activations into the layout that product.h reads,
+ * by the rule of matmul.py's round_activations. `instruction_sets` names the products that this CPU runs. */
+#if defined(__x86_64__)
+#include "x86.h"
+#elif defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
+#include "arm.h"
 #else
-int variants(void) { return 0; }
+const char *instruction_sets(void) { return ""; }
 #endif

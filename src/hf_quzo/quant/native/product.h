@@ -1,8 +1,9 @@
-/* y = Q(x) · Wᵀ for one instruction set. kernels.c includes this once for each.
+/* y = Q(x) · Wᵀ for one instruction set. A processor's file includes this once for each.
  *
- * A vector lane holds four consecutive codes of one output feature, as unsigned bytes. Sums within a block are
- * exact integers. Without VNNI, two products are first added in int16, which saturates at full range; it cannot
- * here, because a block's scale keeps the sum of each pair of activations within ±128, and 255 · 128 < 2¹⁵. */
+ * A vector lane holds four consecutive codes of one output feature, as bytes that are unsigned on x86 and signed on
+ * ARM. Sums within a block are exact integers. On x86 without VNNI, two products are first added in int16, which
+ * saturates at full range; it cannot here, because a block's scale keeps the sum of each pair of activations within
+ * ±128, and 255 · 128 < 2¹⁵. */
 #define Ints NAME(Ints)
 #define Shorts NAME(Shorts)
 #define Floats NAME(Floats)
@@ -23,12 +24,13 @@ typedef struct {
 
 ATTRIBUTES static void NAME(pack_blocks)(const Product *p, int64_t first, Panel *panel) {
     const int64_t blocks = p->k / BLOCK;
+    const uint32_t flip = SIGNED_CODES && p->type == Q8_0 ? EACH_BYTE(128) : 0;
     for (int column = 0; column < NR; column++) {
         const int64_t start = (first + column < p->n ? first + column : p->n - 1) * blocks;
         for (int64_t i = 0; i < blocks; i++) {
             const Unpacked block = unpack(p->type, p->codes, start + i);
             UNROLL for (int quad = 0; quad < QUADS; quad++)
-                ((uint32_t *)panel[i].codes[quad])[column] = ((__v8su)block.codes)[quad];
+                ((uint32_t *)panel[i].codes[quad])[column] = block.codes[quad] ^ flip;
             ((float *)panel[i].scale)[column] = block.scale[0];
             ((float *)panel[i].shift)[column] = block.shift[0];
             if (p->type != Q6_K) continue;
@@ -41,7 +43,7 @@ ATTRIBUTES static void NAME(pack_blocks)(const Product *p, int64_t first, Panel 
 ATTRIBUTES static void NAME(pack)(const Product *p, int64_t first, Panel *panel) {
     const int64_t size = p->group, bits = p->bits, per_row = p->k / size, planes = 8 / bits;
     const int64_t packed_rows = (p->n * per_row + planes - 1) / planes;
-    const uint32_t mask = ((1u << bits) - 1) * 0x01010101u, flip = bits == 8 ? 0x80808080u : 0;
+    const uint32_t mask = EACH_BYTE((1u << bits) - 1), flip = bits == 8 && !SIGNED_CODES ? EACH_BYTE(128) : 0;
     for (int column = 0; column < NR; column++) {
         int64_t group = (first + column < p->n ? first + column : p->n - 1) * per_row;
         int64_t packed_row = group % packed_rows, offset = group / packed_rows * bits;
@@ -64,15 +66,18 @@ ATTRIBUTES static void NAME(pack)(const Product *p, int64_t first, Panel *panel)
 
 #define EACH_SUM UNROLL for (int row = 0; row < MR; row++) UNROLL for (int half = 0; half < 2; half++)
 /* Keeps a value in its register and the steps in order. Left to the compiler, the unrolled sums spill. */
-#define PIN(value) __asm__ volatile("" : "+v"(value))
+#define PIN(value) __asm__ volatile("" : VECTOR_REGISTER(value))
 
-ATTRIBUTES __attribute__((always_inline)) static inline void NAME(tile)(
+ATTRIBUTES ALWAYS_INLINE void NAME(tile)(
     const int mode, const Panel *w, int64_t blocks, const int32_t *a, const BlockInfo *info, Floats y[MR][2]) {
-    const int int8 = mode == ROW_INT8 || mode == BLOCK_INT8, quads = mode == HALVES ? QUADS / 2 : QUADS;
+    const int quads = mode == HALVES ? QUADS / 2 : QUADS;
     for (const Panel *end = w + blocks; w < end; w++, info += MR, a += MR * QUADS)
         UNROLL for (int from = 0; from < QUADS; from += quads) {
             Ints sums[MR][2];
-            EACH_SUM sums[row][half] = SPLAT(int8 ? info[row].offset : 0);
+#ifdef SUM_TILE
+            SUM_TILE((const void *)(w->codes + from), a + from, quads, (void *)sums);
+#else
+            EACH_SUM sums[row][half] = SPLAT(IS_INT8(mode) && !SIGNED_CODES ? info[row].offset : 0);
             UNROLL for (int quad = from; quad < from + quads; quad++) {
                 Ints codes[2] = {w->codes[quad][0], w->codes[quad][1]};
                 PIN(codes[0]);
@@ -83,14 +88,15 @@ ATTRIBUTES __attribute__((always_inline)) static inline void NAME(tile)(
                     *sum = (Ints)DOT(*sum, codes[half], values);
 #else /* The sum fits in int16 for a block of 5 bits, and for half a block of 6. */
                     Shorts pairs = (Shorts)MADD8(codes[half], values);
-                    *sum = int8 ? *sum + WIDEN(pairs) : (Ints)((Shorts)*sum + pairs);
+                    *sum = IS_INT8(mode) ? *sum + WIDEN(pairs) : (Ints)((Shorts)*sum + pairs);
 #endif
                     PIN(*sum);
                 }
             }
+#endif
             EACH_SUM {
-#ifndef DOT
-                if (!int8) sums[row][half] = WIDEN(sums[row][half]);
+#ifdef MADD16
+                if (!IS_INT8(mode)) sums[row][half] = WIDEN(sums[row][half]);
 #endif
                 const Floats sum = __builtin_convertvector(sums[row][half], Floats);
                 const Floats scale = (from ? w->late_scale : w->scale)[half], shift = (from ? w->late_shift : w->shift)[half];
@@ -161,3 +167,4 @@ ATTRIBUTES int NAME(product)(const Product *p) {
 #undef MADD16
 #undef MADD8
 #undef DOT
+#undef SUM_TILE

@@ -1,9 +1,8 @@
-/* Adds a float change to int8 codes by stochastic rounding, in one sweep. update.py has the same rule in torch,
+/* Adds a float change to int8 codes by stochastic rounding, in one sweep. layouts/ has the same rule in torch,
  * and the two give the same codes. `tally` receives the counts of changed and of clamped codes. */
 
-TARGET("avx2,fma") void add_rounded(int8_t *restrict codes, const float *restrict change, const float *scale,
-                                    const int16_t *restrict noise, float offset, int64_t rows, int64_t columns,
-                                    int64_t *tally) {
+BASELINE void add_rounded(int8_t *restrict codes, const float *restrict change, const float *scale,
+                          const int16_t *restrict noise, float offset, int64_t rows, int64_t columns, int64_t *tally) {
     for (int64_t row = 0; row < rows; row++, codes += columns, change += columns, noise += columns) {
         const float spacing = scale[row];
         int32_t changed = 0, clamped = 0;
