@@ -14,7 +14,8 @@ from harness import HERE, Result
 from rivals import RIVALS
 from tuning import clock, job_for, scores, take_steps
 
-from hf_quzo import export_gguf, load_model, load_tokenizer
+from hf_quzo import load_model, load_tokenizer
+from hf_quzo.formats import export_gguf
 
 sys.path.append(str(HERE.parent / "tests"))
 import llama_cpp

@@ -12,14 +12,17 @@ from hub import running_hub
 from processes import ROOT, free_port, run_python
 from tiny import save_tiny
 
+from hf_quzo import load_model, load_tokenizer
 from hf_quzo.cli import main
+from hf_quzo.formats import export_gguf
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, base):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8").replace("HuggingFaceTB/SmolLM2-135M", base)
-    text = re.sub(r"(max_steps[ =])60", r"\g<1>2", text).replace("8000", str(free_port()))
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    text = re.sub(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?", base, text)
+    text = re.sub(r"(max_steps[ =])[36]0", r"\g<1>2", text).replace("8000", str(free_port()))
     return re.findall(r"```(bash|python)\n(.*?)```", re.sub(r"(budget[ =])100", r"\g<1>8", text), re.DOTALL)
 
 
@@ -34,12 +37,16 @@ def base(tmp_path, monkeypatch):
     ("page", "made"),
     [
         ("tutorial-csv.md", "out/answers.csv"),
+        ("tutorial-chats.md", "out/orders/chat_template.jinja"),
+        ("tutorial-gguf.md", "out/exported/Modelfile"),
         ("tutorial-trainer.md", "out/sft/model.safetensors"),
         ("tutorial-estimator.md", "out/sign-descent/checkpoint-2"),
         ("tutorial-cbp.md", "out/second/vector.json"),
     ],
 )
 def test_a_tutorial_runs(page, made, base, monkeypatch, request):
+    export_gguf(load_model(base, "int4"), load_tokenizer(base), "made")
+    Path("made/model.gguf").rename("SmolLM2-135M-Instruct-Q4_K_M.gguf")
     for language, code in blocks(page, base):
         if language == "python":
             exec(code, {})

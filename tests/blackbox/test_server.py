@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,3 +96,13 @@ def test_tls_is_served_and_verified(provider, serving, tmp_path):
         assert BlackBoxClient(url, ca_file=certificate).info() == provider.info()
         with pytest.raises(QuZOError, match="--ca_file"):
             BlackBoxClient(url).info()
+
+
+def test_a_client_that_stalls_is_answered_and_disconnected(provider, serving, monkeypatch):
+    monkeypatch.setattr(provider, "limits", Limits(read_seconds=1))
+    start = b"POST /v1/score HTTP/1.1\r\nHost: here\r\nAuthorization: Bearer shared\r\nContent-Length: 99\r\n\r\n{"
+    with serving(create_app(provider)) as url:
+        with socket.create_connection(("127.0.0.1", httpx2.URL(url).port), timeout=30) as stalled:
+            stalled.sendall(start)
+            assert stalled.makefile("rb").read().startswith(b"HTTP/1.1 408")
+        assert post(url, GOOD).status_code == 200

@@ -3,6 +3,7 @@ import os
 import signal
 
 import pytest
+import torch
 import transformers
 from runs import same
 from tiny import save_tiny
@@ -169,3 +170,13 @@ def test_a_run_that_ends_worse_keeps_the_untuned_model_and_says_so(flags, base, 
     assert "the untuned model was kept" in capsys.readouterr().out
     assert results()["tuned"]["accuracy"] < results()["after"]["accuracy"] == 1
     assert workflow.evaluate("out", "true.csv", quiet=True)["accuracy"] == 1
+
+
+def test_running_out_of_memory_ends_in_one_line_and_other_faults_do_not(monkeypatch, capsys):
+    command = ["predict", "--model", "any", "--data", "any.csv", "--output", "other.csv"]
+    monkeypatch.setattr(workflow, "predict", lambda **_: torch.empty(2**60, dtype=torch.uint8))
+    assert main(command) == 1
+    assert capsys.readouterr().err.startswith("quzo: error: Out of memory. Try a smaller --batch_size")
+    monkeypatch.setattr(workflow, "predict", lambda **_: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError, match="size"):
+        main(command)

@@ -30,7 +30,8 @@ def test_save_and_load_are_exact(arch, weights, dtype, tmp_path):
     for again in (load_model(tmp_path / "saved"), type(model).from_pretrained(tmp_path / "saved")):
         assert_same_state(model, again)
         assert torch.equal(logits_of(model, arch), logits_of(again, arch))
-        assert again.get_output_embeddings().weight is again.get_input_embeddings().weight
+        stored = "codes" if weights == "int4" and arch in ("llama", "gpt2") else "weight"
+        assert getattr(again.get_output_embeddings(), stored) is getattr(again.get_input_embeddings(), stored)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

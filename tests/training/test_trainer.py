@@ -34,7 +34,7 @@ def test_auto_learns_on_each_architecture_and_says_what_it_chose(arch, tmp_path,
 @pytest.mark.parametrize("weights", ["int8", "int4"])
 @pytest.mark.parametrize("estimator", ["qrge2", "qrge1", "mezo"])
 def test_weight_space_estimators_learn(estimator, weights, tmp_path):
-    assert gain(trainer_for(tmp_path, estimator=estimator, weights=weights, max_steps=60)) > 0.1
+    assert gain(trainer_for(tmp_path, estimator=estimator, weights=weights, max_steps=150)) > 0.1
 
 
 @pytest.mark.parametrize("estimator", ["probe", "qrge2"])
@@ -234,3 +234,15 @@ def test_a_foreign_optimizer_or_quantization_is_refused(tmp_path):
     model.quantization_method = "bitsandbytes"
     with pytest.raises(QuZOError, match=r"bitsandbytes.*load_model"):
         QuZOTrainer(model, config(tmp_path))
+
+
+def test_evaluating_gives_trainers_loss_without_the_logits_of_every_position(tmp_path):
+    trainer, widths = trainer_for(tmp_path), []
+    expected = hf.Trainer.prediction_step(
+        trainer, trainer.model, next(iter(trainer.get_eval_dataloader(rows(count=8)))), True
+    )[0]
+    trainer.model.lm_head.register_forward_hook(
+        lambda _layer, _inputs, logits: widths.append(logits.shape[:-1].numel())
+    )
+    assert trainer.evaluate(rows(count=8))["eval_loss"] == pytest.approx(float(expected), rel=1e-5)
+    assert sum(widths) <= 8

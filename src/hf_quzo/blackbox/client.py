@@ -34,7 +34,21 @@ def _back_off(attempts: Any) -> float:
 
 
 class BlackBoxClient:
-    """Retries with back-off for up to `patience` seconds. With `audit_log`, every attempt is written there first."""
+    """The user's end of the API.
+
+    Args:
+        server: Its address, such as https://host:8000.
+        token: The bearer token. Unset, it is read from QUZO_API_TOKEN.
+        ca_file: A certificate to trust, for a server with one of its own.
+        audit_log: A file to which every attempt is written before it is sent.
+        patience: Seconds for which a failed request is retried, with back-off.
+
+    Example:
+        ```python
+        client = BlackBoxClient("http://127.0.0.1:8000")
+        client.generate(client.info()["z0"], ["Hello"], 8)
+        ```
+    """
 
     def __init__(
         self,

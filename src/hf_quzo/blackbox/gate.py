@@ -1,5 +1,6 @@
 """What a request must pass before its body is parsed: the token, the rate, the queue and the size."""
 
+import asyncio
 import hmac
 import math
 from typing import Any
@@ -25,7 +26,8 @@ class Gate:
             body: list[Message] = [{"type": "http.request", "body": await self._read(receive)}]
         except Refused as refusal:
             wait = str(math.ceil(60 / self.limits.requests_per_minute))
-            headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": wait}}.get(refusal.status)
+            extras = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": wait}}
+            headers = extras.get(refusal.status)
             return await JSONResponse({"detail": str(refusal)}, refusal.status, headers)(scope, receive, send)
 
         async def replay() -> Any:
@@ -49,12 +51,16 @@ class Gate:
 
     async def _read(self, receive: Receive) -> bytes:
         body = bytearray()
-        while True:
-            message = await receive()
-            body += message.get("body", b"")
-            self._check_size(len(body))
-            if not message.get("more_body"):
-                return bytes(body)
+        try:
+            async with asyncio.timeout(self.limits.read_seconds):
+                while True:
+                    message = await receive()
+                    body += message.get("body", b"")
+                    self._check_size(len(body))
+                    if not message.get("more_body"):
+                        return bytes(body)
+        except TimeoutError:
+            raise Refused(408, f"The body took over {self.limits.read_seconds} s to arrive. Send it again.") from None
 
     def _check_size(self, size: int) -> None:
         if size > self.limits.body_bytes:

@@ -21,6 +21,17 @@ class PromptGenerator(nn.Module):
     """p = L_U·GELU(L_D·(mean of the input's embeddings + A·z)), read by the model as `tokens` soft tokens.
 
     A is fixed. Both linear layers work in units of the embeddings' spread, so that one learning rate suits all models.
+
+    Args:
+        width: Of the model's embeddings.
+        tokens: Soft tokens in a prompt.
+        dimensions: Of z.
+        bottleneck: Between the two layers.
+
+    Example:
+        ```python
+        generator = PromptGenerator.load("generator")
+        ```
     """
 
     projection: Tensor

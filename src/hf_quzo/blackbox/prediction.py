@@ -28,7 +28,21 @@ def predict(
     encoding: str | None = None,
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
-    """Return the rows with `prediction` and `confidence`, and write them to `output`. `vector` is a folder."""
+    """Return the rows with `prediction` and `confidence`.
+
+    Args:
+        backend: A `BlackBoxClient` or a `Provider`.
+        vector: The folder that `CBPTuner` wrote.
+        data: A file, a `Dataset`, a DataFrame or a list of dicts.
+        output: A file to write the rows to.
+        encoding: Of a text file. Unset, it is detected.
+        quiet: Print nothing.
+
+    Example:
+        ```python
+        predict(client, "vector", [{"message": "Where is my parcel?"}])
+        ```
+    """
     recover(vector := Path(vector).expanduser())
     console, task = Console(quiet), load_task(Path(vector))
     check_output(output, data, vector)

@@ -52,7 +52,24 @@ def pretrain(
     overwrite: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Train and save a generator, and return its first and last losses. Each of `data` is a task, with any options."""
+    """Train and save a generator, and return its first and last losses.
+
+    Args:
+        model: A causal model's Hub id or folder.
+        data: The domain's tasks: each a source of rows, or a pair of one and its `TaskOptions`.
+        output_dir: For the generator.
+        weights: The grid of a float model, as for `load_model`.
+        method: "backprop", or "forward", which needs less memory and many more steps.
+        max_steps: Steps to take.
+        seed: For the generator's start and the order of the rows.
+        overwrite: Replace the generator in `output_dir`.
+        quiet: Print nothing.
+
+    Example:
+        ```python
+        pretrain("HuggingFaceTB/SmolLM2-135M", ["sentiment.csv", "topics.csv"], "generator")
+        ```
+    """
     if method not in METHODS or max_steps < 1 or not data:
         raise QuZOError(f"Give one task or more, max_steps of 1 or more, and one of the methods {', '.join(METHODS)}.")
     model, output_dir = model_name(model), Path(output_dir).expanduser()

@@ -24,7 +24,25 @@ class Input(TypedDict):
 
 @dataclass(frozen=True)
 class Limits:
-    """What a server takes. `tokens` is for an input with its longest candidate, and `work` for a whole request."""
+    """The most that a server takes.
+
+    Args:
+        body_bytes: Of a request.
+        vectors: In a request.
+        inputs: In a request.
+        candidates: For an input.
+        tokens: Of an input with its longest candidate.
+        new_tokens: To generate.
+        work: Tokens through the model, for a whole request.
+        requests_per_minute: From all users together.
+        waiting: Requests in progress.
+        read_seconds: For a request's body to arrive.
+
+    Example:
+        ```python
+        serve("generator", limits=Limits(tokens=256))
+        ```
+    """
 
     body_bytes: int = 2**21
     vectors: int = 64
@@ -32,9 +50,10 @@ class Limits:
     candidates: int = 128
     tokens: int = 512
     new_tokens: int = 256
-    work: int = 2**19  # tokens through the model
+    work: int = 2**19
     requests_per_minute: int = 1200
-    waiting: int = 32  # requests in progress
+    waiting: int = 32
+    read_seconds: int = 30
 
     def __post_init__(self) -> None:
         if low := [name for name, value in vars(self).items() if value < 1]:

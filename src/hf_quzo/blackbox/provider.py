@@ -24,7 +24,19 @@ Pass = Callable[[], list[tuple[int, list[float]]]]  # gives (number of the input
 
 
 class Provider:
-    """Also the in-process back end: `CBPTuner` takes one in place of a client."""
+    """Scores and generates under users' vectors. `CBPTuner` takes one in place of a client.
+
+    Args:
+        model: A causal model.
+        tokenizer: Its tokenizer.
+        generator: The `PromptGenerator` that was trained for it.
+        limits: What a request may hold.
+
+    Example:
+        ```python
+        CBPTuner(Provider.open("generator"), CBPConfig("vector")).tune("tickets.csv")
+        ```
+    """
 
     def __init__(self, model: Any, tokenizer: Any, generator: Any, limits: Limits | None = None) -> None:
         self.model, self._encoder = PromptedModel(model, generator), Encoder(tokenizer, model.config, 2**30)

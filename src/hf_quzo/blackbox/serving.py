@@ -16,7 +16,19 @@ logger = logging.getLogger(__name__)
 def create_app(
     generator: Any, token: str | None = None, *, model: str | None = None, limits: Limits | None = None
 ) -> Any:
-    """The FastAPI app for a generator's folder, or for a `Provider`. Unset, `token` is read from QUZO_API_TOKEN."""
+    """The FastAPI app, for a server of your own.
+
+    Args:
+        generator: A generator's folder, or a `Provider`.
+        token: What users must send. Unset, it is read from QUZO_API_TOKEN.
+        model: Where the generator's model is, if it has moved.
+        limits: What a request may hold.
+
+    Example:
+        ```python
+        uvicorn.run(create_app("generator"))
+        ```
+    """
     token = api_token(token)
     if not all(map(importlib.util.find_spec, ("fastapi", "limits", "uvicorn"))):
         raise QuZOError('Serving needs the server extra. In a clone of hf_quzo, run: pip install ".[server]"')
@@ -36,7 +48,22 @@ def serve(
     tls_key: str | None = None,
     limits: Limits | None = None,
 ) -> None:
-    """Serve until interrupted."""
+    """Serve until interrupted, to users who send the token in QUZO_API_TOKEN.
+
+    Args:
+        generator: A generator's folder.
+        port: The port to listen on.
+        host: The address to listen on.
+        model: Where the generator's model is, if it has moved.
+        tls_cert: A PEM certificate, to serve HTTPS.
+        tls_key: Its key.
+        limits: What a request may hold.
+
+    Example:
+        ```python
+        serve("generator", port=8000)
+        ```
+    """
     api_token(None)
     if tls_cert or tls_key:
         try:

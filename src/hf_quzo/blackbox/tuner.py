@@ -35,14 +35,34 @@ SMALLEST_POPULATION = 4
 
 @dataclass(frozen=True)
 class CBPConfig:
-    """`budget` counts evaluations: one vector on one batch. The final comparison with z0 is paid from it too."""
+    """The settings of a user's search.
+
+    Args:
+        output_dir: For the vector, the results and the audit log.
+        budget: Evaluations: one vector on one batch. The final comparison with z0 is paid from it too.
+        population: Vectors in a generation.
+        batch_size: Rows in an evaluation.
+        step_size: The search's first.
+        search: "guided", or "cma" for plain CMA-ES.
+        seed: For the search and its batches.
+        public_data: Texts to send in place of the private ones, labelled by a local model.
+        local_model: The model that is tuned on the private rows to do that.
+        local_steps: Its steps. Unset, as `quzo train` chooses.
+        overwrite: Replace the run in `output_dir`.
+        quiet: Print nothing.
+
+    Example:
+        ```python
+        CBPConfig("vector", budget=200, public_data="reviews.csv")
+        ```
+    """
 
     output_dir: str | Path
     budget: int = 600
     population: int = 20
     batch_size: int = 32
     step_size: float = 1.0
-    search: str = "guided"  # or "cma", for plain CMA-ES
+    search: str = "guided"
     seed: int = 0
     public_data: Any = None
     local_model: str = "HuggingFaceTB/SmolLM2-135M"
@@ -65,8 +85,19 @@ class CBPConfig:
 
 
 class CBPTuner:
+    """Searches for the vector that suits a user's task.
+
+    Args:
+        backend: A `BlackBoxClient` or a `Provider`. A dry run needs none.
+        config: The search's settings.
+
+    Example:
+        ```python
+        CBPTuner(BlackBoxClient("http://127.0.0.1:8000"), CBPConfig("vector")).tune("tickets.csv")
+        ```
+    """
+
     def __init__(self, backend: Backend | None, config: CBPConfig) -> None:
-        """`backend` is a `BlackBoxClient` or a `Provider`. A dry run needs none."""
         self.backend, self.config = backend, config
         self.folder, self.console = Path(config.output_dir).expanduser(), Console(config.quiet)
 

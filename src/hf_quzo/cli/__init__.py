@@ -1,6 +1,7 @@
 """The `quzo` command. Each command's module has `add_arguments(parser)` and `run(options)`, and nothing else."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -34,8 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
-    except (QuZOError, OSError, MemoryError) as error:
-        if os.environ.get("QUZO_DEBUG"):
+    except (QuZOError, OSError, MemoryError, RuntimeError) as error:
+        if os.environ.get("QUZO_DEBUG") or not (isinstance(error, QuZOError | OSError) or _is_out_of_memory(error)):
             raise
         print(f"quzo: error: {_one_line(error)}", file=sys.stderr)
         return _MISTAKE if isinstance(error, QuZOError) else 1
@@ -65,8 +66,14 @@ def _run(argv: list[str], prog: str = "quzo", table: dict[str, tuple[str, str]] 
     command.run(parse_options(parser, argv[1:]))
 
 
+def _is_out_of_memory(error: BaseException) -> bool:
+    """torch raises a RuntimeError, in other words for each device."""
+    said = isinstance(error, RuntimeError) and re.search(r"out of memory|DefaultCPUAllocator", str(error))
+    return isinstance(error, MemoryError) or bool(said)
+
+
 def _one_line(error: BaseException) -> str:
-    if isinstance(error, MemoryError):
+    if _is_out_of_memory(error):
         return "Out of memory. Try a smaller --batch_size or --max_length, or --weights int4."
     is_about_a_file = isinstance(error, OSError) and error.filename and error.strerror
     text = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and is_about_a_file else str(error)

@@ -43,7 +43,22 @@ class Unsupported(QuZOError):
 
 @dataclass(frozen=True)
 class Settings:
-    """The fields of `QuZOConfig` that are for the estimator, where None leaves the choice to it, and `train_rows`."""
+    """What an estimator is told of the run.
+
+    Args:
+        perturbation_scale: As in `QuZOConfig`, like the next five. None leaves the choice to the estimator.
+        perturbation_bits: Of a direction.
+        num_perturbations: Directions or copies in a step.
+        target_modules: The layers to tune.
+        pending_rank: In which updates accumulate before they are rounded.
+        seed: The run's seed.
+        train_rows: The length of the training set, if it has one.
+
+    Example:
+        ```python
+        QRGE2().attach(model, Settings(perturbation_bits=8))
+        ```
+    """
 
     perturbation_scale: float | None = None
     perturbation_bits: int | None = None
@@ -51,7 +66,7 @@ class Settings:
     target_modules: selection.Patterns = None
     pending_rank: int | None = None
     seed: int = 0
-    train_rows: int | None = None  # the length of the training set, if it has one
+    train_rows: int | None = None
 
 
 @dataclass(frozen=True, init=False)

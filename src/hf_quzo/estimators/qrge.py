@@ -31,6 +31,13 @@ class DirectionEstimator(Estimator):
     """μ = [L(w + ε·u₁) − L(w − ε·u₁)] / 2ε for each of n directions, then w ← w − η·Σ μ·u₂ / n.
 
     μ is divided by its running RMS, which makes η the size of a step. Subclasses say how u₁ and u₂ are drawn.
+
+    Example:
+        ```python
+        class Signs(DirectionEstimator):
+            def direction(self, stream, shape, for_update):
+                return Dense(stream.signs(shape))
+        ```
     """
 
     def attach(self, model: nn.Module, settings: Settings) -> None:
@@ -95,7 +102,13 @@ class DirectionEstimator(Estimator):
 
 @register
 class QRGE2(DirectionEstimator):
-    """u₁ and u₂ are independent low-bit roundings of one Gaussian, so E[u₁·u₂ᵀ] = I and the estimate is unbiased."""
+    """u₁ and u₂ are independent low-bit roundings of one Gaussian, so E[u₁·u₂ᵀ] = I and the estimate is unbiased.
+
+    Example:
+        ```python
+        QuZOConfig("out", estimator="qrge2", max_steps=2000)
+        ```
+    """
 
     def direction(self, stream: Stream, shape: tuple[int, ...], for_update: bool) -> Dense:
         return low_bit_normal(stream, shape, self.settings.perturbation_bits or DEFAULT_BITS, int(for_update))
@@ -103,7 +116,13 @@ class QRGE2(DirectionEstimator):
 
 @register
 class QRGE1(DirectionEstimator):
-    """One rounding serves as both, which stretches the estimate by the rounding's variance."""
+    """One rounding serves as both, which stretches the estimate by the rounding's variance.
+
+    Example:
+        ```python
+        QuZOConfig("out", estimator="qrge1", max_steps=2000)
+        ```
+    """
 
     def direction(self, stream: Stream, shape: tuple[int, ...], for_update: bool) -> Dense:
         return low_bit_normal(stream, shape, self.settings.perturbation_bits or DEFAULT_BITS, 0)
@@ -111,7 +130,13 @@ class QRGE1(DirectionEstimator):
 
 @register
 class MeZO(DirectionEstimator):
-    """The Gaussian itself, in float."""
+    """The Gaussian itself, in float.
+
+    Example:
+        ```python
+        QuZOConfig("out", estimator="mezo", max_steps=2000)
+        ```
+    """
 
     def direction(self, stream: Stream, shape: tuple[int, ...], for_update: bool) -> Dense:
         return Dense(stream.normal(shape))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hf_quzo.estimators.targets import PendingTarget
 from hf_quzo.modeling.structure import body_of, without_peft
 from hf_quzo.quant.randomness import Stream
+from hf_quzo.quant.solves import for_solving
 
 TOKENS = (4, 16)
 
@@ -35,4 +36,4 @@ def aim_at_strong_inputs(model: nn.Module, targets: list[PendingTarget]) -> None
 def _aim(target: PendingTarget, _layer: nn.Module, arguments: tuple[Tensor]) -> None:
     x = nn.functional.normalize(arguments[0].flatten(0, -2).float(), dim=1)
     if len(x) >= target.shape[1] and x.isfinite().all():
-        target.aim(torch.linalg.svd(x, full_matrices=False).Vh[: target.shape[1]].contiguous())
+        target.aim(torch.linalg.svd(for_solving(x), full_matrices=False).Vh[: target.shape[1]].contiguous().to(x))

@@ -23,7 +23,17 @@ from hf_quzo.quant.rounding import round_integer
 
 @dataclass
 class Dense:
-    """`scale * values`, in the target's shape. `values` may be integers."""
+    """A change of `scale * values`.
+
+    Args:
+        values: In the target's shape. They may be integers, and int8 runs on the integer kernels.
+        scale: What they are multiplied by.
+
+    Example:
+        ```python
+        Dense(step.stream(target.name).signs(target.shape), 1e-3)
+        ```
+    """
 
     values: Tensor
     scale: float = 1.0
@@ -34,7 +44,18 @@ class Dense:
 
 @dataclass
 class LowRank:
-    """`left @ right`, for a linear layer. `inputs` are some of the layer's, on which rounding errors should cancel."""
+    """A change of `left @ right`, for a linear layer.
+
+    Args:
+        left: (outputs, rank).
+        right: (rank, inputs).
+        inputs: Some of the layer's, on which rounding errors should cancel.
+
+    Example:
+        ```python
+        LowRank(-rate * output_gradients.T, inputs)
+        ```
+    """
 
     left: Tensor
     right: Tensor
@@ -50,7 +71,16 @@ Change = Dense | LowRank
 class Target(ABC):
     """One tensor's worth of trainable values.
 
-    A dense change is multiplied by `unit`, so that one step size suits weights, factors and adapters alike.
+    Args:
+        name: Unique in the model, so it can key a random stream.
+        module: The layer that it belongs to.
+        shape: Of a dense change.
+        unit: What a dense change is multiplied by, so that one step size suits weights, factors and adapters alike.
+
+    Example:
+        ```python
+        shapes = {target.name: target.shape for target in trainer.estimator.targets}
+        ```
     """
 
     def __init__(self, name: str, module: nn.Module, shape: tuple[int, ...], unit: float = 1.0) -> None:

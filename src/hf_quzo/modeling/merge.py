@@ -35,7 +35,15 @@ def merge_adapter(model: Any) -> Any:
     """Round the adapter into the codes, one layer at a time, and return the plain quantized model.
 
     Rounding is stochastic, because most of an adapter is smaller than half a step of the grid. Groups whose merged
-    weights leave their range get a wider one. `model` is changed in place.
+    weights leave their range get a wider one.
+
+    Args:
+        model: A PEFT model with LoRA over integer weights. It is changed in place.
+
+    Example:
+        ```python
+        merge_adapter(load_model("out/adapter")).save_pretrained("out/merged")
+        ```
     """
     if not is_peft(model):
         raise QuZOError(f"merge_adapter takes a PeftModel, and this {type(model).__name__} has no adapter.")

@@ -9,6 +9,7 @@ from hf_quzo.quant.layouts import Layout
 from hf_quzo.quant.layouts.base import SMALLEST_SCALE
 from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS, Blocks
 from hf_quzo.quant.layouts.quanto import Codes
+from hf_quzo.quant.solves import for_solving
 
 RANGES = (1.0, 0.94, 0.88)  # the parts of a group's range that its grid is tried on
 DAMPING = 0.1  # of the inputs' mean square. A sample has fewer tokens than some layers have inputs.
@@ -68,9 +69,9 @@ def _compensate(codes: Blocks, weight: Tensor, inputs: Tensor) -> None:
     """GPTQ: round the columns in turn, the most used first, and let those that remain make up for each one's error."""
     whole, gram = slice(0, codes.shape[0]), inputs.T @ inputs
     order = gram.diagonal().argsort(descending=True, stable=True)
-    gram = gram[order][:, order]
+    gram = for_solving(gram[order][:, order])
     gram.diagonal().add_(DAMPING * gram.diagonal().mean() + 1e-20)
-    spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(gram)), upper=True)
+    spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(gram)), upper=True).to(inputs)
     spread /= spread.diagonal().clone()[:, None]
     scale, shift = (
         torch.as_tensor(part).view(codes.shape[0], -1).T.contiguous() for part in codes.scale_and_shift(whole)

@@ -6,6 +6,7 @@ from torch import Tensor
 from hf_quzo.quant.layouts.base import Layout, Tally, add_to_codes
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.randomness import Stream
+from hf_quzo.quant.solves import for_solving
 
 COLUMNS_AT_ONCE = 16
 WEIGHTS_AT_ONCE = 2**20
@@ -18,11 +19,11 @@ def truncated_sum(left: Tensor, right: Tensor, new_left: Tensor, new_right: Tens
     if len(new_right) > 3 * rank:
         # Keep what lies in either of the present subspaces, and a sketch of the rest.
         sketch = new_left @ (new_right @ torch.cat([right, new_right[:rank]]).T)
-        basis = torch.linalg.qr(torch.cat([left, sketch], 1)).Q
+        basis = torch.linalg.qr(for_solving(torch.cat([left, sketch], 1))).Q.to(left)
         new_left, new_right = basis, (basis.T @ new_left) @ new_right
-    basis, triangle = torch.linalg.qr(torch.cat([right, new_right]).T)
+    basis, triangle = (part.to(left) for part in torch.linalg.qr(for_solving(torch.cat([right, new_right]).T)))
     whole = torch.cat([left, new_left], 1) @ triangle.T
-    strongest = torch.linalg.eigh((whole.T @ whole).double()).eigenvectors[:, -rank:].float()
+    strongest = torch.linalg.eigh(for_solving(whole.T @ whole).double()).eigenvectors[:, -rank:].float().to(left.device)
     missing = rank - strongest.shape[1]  # in a layer that is narrower than the rank
     strongest = torch.nn.functional.pad(strongest, (0, missing))
     return whole @ strongest, strongest.T @ basis.T
@@ -38,7 +39,7 @@ def round_pending(layer: QuantLinear, inputs: Tensor | None, stream: Stream) -> 
     if inputs is None:
         return add_to_codes(codes, lambda rows: left[rows] @ right, stream)
     inputs = inputs.to(right)
-    gains, tally = _feedback_gains(inputs), Tally()
+    gains, tally = _feedback_gains(for_solving(inputs)).to(inputs), Tally()
     for rows in codes.tiles(max(WEIGHTS_AT_ONCE, len(left) * right.shape[1] // 32)):
         tally += _round_with_feedback(codes, rows, left[rows] @ right, inputs, gains, stream)
     return tally

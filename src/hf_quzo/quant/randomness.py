@@ -29,12 +29,12 @@ class Stream:
         """Integers spread evenly over the whole range of `dtype`."""
         count = math.prod(shape)
         length = count * dtype.itemsize // 8 + 1
-        if self.device.type == "cpu":
-            words = torch.from_numpy(self._host.random_raw(length).view(np.int64))
-        else:
+        if self.device.type == "cuda":
             words = torch.empty(length, dtype=torch.int64, device=self.device)
             words.random_(-(2**63), None, generator=self.generator)
-        return words.view(dtype)[:count].view(*shape)
+        else:
+            words = torch.from_numpy(self._host.random_raw(length).view(np.int64))
+        return words.view(dtype)[:count].view(*shape).to(self.device)
 
     def uniform(self, shape: Sequence[int]) -> Tensor:
         """Floats in [0, 1) with 24 bits each: 16 of their own, and 8 low ones that they share."""

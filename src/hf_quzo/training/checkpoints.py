@@ -143,7 +143,7 @@ def _restore_adapter(model: Any, folder: Path) -> None:
         parameter.copy_(file.get_tensor(key))
 
 
-def _restore_codes(model: nn.Module, folder: Path) -> None:
+def _restore_codes(model: Any, folder: Path) -> None:
     files = [open_weights(path) for path in sorted(folder.glob("model*.safetensors"))]
     saved = {key: file for file in files for key in file.keys()}
     layers, state = quantized_layers(model), model.state_dict()

@@ -233,6 +233,19 @@ class QuZOTrainer(SavingTrainer):
 
         return BatchLoss(loss, self._scored_positions(inputs))
 
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Where only the loss is wanted, the logits of every position are never built."""
+        if prediction_loss_only and self._has_stock_loss and lm_targets(self.model, inputs) is not None:
+            (inputs,), count = self.get_batch_samples(iter([self._prepare_inputs(inputs)]), 1, self.args.device)
+            shared = count is not None and self.args.average_tokens_across_devices
+            with torch.no_grad():
+                loss = sparse_lm_loss(self.model, inputs, count)
+            assert loss is not None
+            return loss * (self.args.world_size if shared else 1), None, None
+        return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._optimizer is not None:
             logs.update(self._optimizer.take_report())

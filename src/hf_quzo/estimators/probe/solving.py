@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hf_quzo.estimators.probe.config import ProbeConfig
+from hf_quzo.quant.solves import for_solving
 
 TINY = 1e-30
 LEAST_VARIANCE = 0.01  # of the mean square, so that equal inputs are damped too
@@ -41,12 +42,12 @@ def flattened(slopes: Tensor, whitening: float = ProbeConfig.whitening) -> tuple
 
     Returns the damped slopes, their largest curvature, and the effective number of directions before damping.
     """
-    strengths, vectors = torch.linalg.eigh((slopes @ slopes.T).double())
+    strengths, vectors = torch.linalg.eigh(for_solving(slopes @ slopes.T).double())
     top = float(strengths[-1])
     if top <= 0:
         return slopes, 0.0, 1.0
-    kept = (1 / (1 + whitening * strengths.clamp(min=0) / top)).float()
-    basis = vectors.float()
+    kept = (1 / (1 + whitening * strengths.clamp(min=0) / top)).float().to(slopes.device)
+    basis = vectors.float().to(slopes.device)
     return (basis * kept) @ (basis.T @ slopes), top / (1 + whitening), float(strengths.sum()) / top
 
 
@@ -63,5 +64,6 @@ def ridge(
     square = float(gram.diagonal().mean()) + TINY
     variance = float(x[:learnt].var(0).sum()) if learnt > 1 else square
     gram.diagonal().add_(damping * square * (variance / square + LEAST_VARIANCE) ** centring)
-    wanted = torch.eye(len(x), learnt, device=x.device, dtype=torch.float64)
-    return torch.cholesky_solve(wanted, torch.linalg.cholesky(gram.double())).T.float() @ x, x
+    factor = torch.linalg.cholesky(for_solving(gram).double())
+    wanted = torch.eye(len(x), learnt, device=factor.device, dtype=torch.float64)
+    return torch.cholesky_solve(wanted, factor).T.float().to(x.device) @ x, x
