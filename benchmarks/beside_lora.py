@@ -16,7 +16,7 @@ class Contest:
     task: str
     metric: str
     lora_steps: tuple[int, ...]  # at half depth
-    searched: int  # which of those lengths the rate and the depth are searched at
+    searched: int  # the length that the rate and the depth are searched at
     steps: tuple[int, ...]  # ours
     held_out: int = 400
     seeds: int = 3
@@ -35,7 +35,7 @@ class Contest:
         def run(rate: float, depth: float, **length: float) -> dict[str, Any]:
             return {"method": "lora", "weights": weights, "rival": {"rate": rate, "depth": depth}, **length}
 
-        steps = self.lora_steps[self.searched]
+        steps = self.searched
         rate = max(RATES, key=lambda rate: self.merit(suite, **run(rate, 0.5, steps=steps)))
         seconds = round(self.trial(suite, **run(rate, 0.5, steps=steps))["seconds"])
         runs = [run(rate, 0.5, steps=steps), *(run(rate, depth, seconds=seconds) for depth in OTHER_DEPTHS)]
@@ -43,17 +43,21 @@ class Contest:
         stretch = self.trial(suite, **best)["steps"] / steps
         return [run(rate, best["rival"]["depth"], steps=round(length * stretch)) for length in self.lora_steps]
 
-    def shortest(self, suite: Suite, runs: list[dict[str, Any]], wanted: float) -> dict[str, Any]:
-        """The first run that comes within the margin of `wanted`, or else the last."""
-        return next((run for run in runs if self.trial(suite, **run)[self.metric] >= wanted - MARGIN), runs[-1])
+    def shortest(self, suite: Suite, runs: list[dict[str, Any]], rivals: list[dict[str, Any]]) -> dict[str, Any]:
+        """The first run that comes within the margin of the best of the `rivals`, or else the last."""
+
+        def score(run: dict[str, Any]) -> float:
+            return self.trial(suite, **run)[self.metric]
+
+        return next((run for run in runs[:-1] if score(run) >= max(map(score, rivals)) - MARGIN), runs[-1])
 
     def report(self, suite: Suite, run: dict[str, Any]) -> list[Result]:
         return suite.run_all("tuning.tune", [{"task": self.task, **run, "seed": seed} for seed in range(self.seeds)])
 
 
 CONTESTS = [
-    Contest("TREC", "trec", "accuracy", (20, 40, 80), 1, (10, 20, 40, 80, 120)),
-    Contest("snips_json, exact match", "snips_json", "exact_match", (20, 60), 0, (60,), held_out=100, seeds=1),
+    Contest("TREC", "trec", "accuracy", (20, 40, 80), 40, (10, 20, 40, 80, 120)),
+    Contest("snips_json, exact match", "snips_json", "exact_match", (60,), 20, (60,), held_out=100, seeds=1),
 ]
 
 
@@ -70,9 +74,8 @@ def main() -> None:
     print_header("task", "untuned", "LoRA", "its weights, rate and depth", "hf_quzo", "time over LoRA's")
     for contest in (contest for contest in CONTESTS if suite.wants(contest.name)):
         lengths = contest.best_lora(suite, weights)
-        top = max(contest.trial(suite, **run)[contest.metric] for run in lengths)
         ladder = [{"method": "auto", "steps": steps} for steps in contest.steps]
-        lora, ours = (contest.report(suite, contest.shortest(suite, runs, top)) for runs in (lengths, ladder))
+        lora, ours = (contest.report(suite, contest.shortest(suite, runs, lengths)) for runs in (lengths, ladder))
         cells = [
             f"{summary(runs, contest.metric)} in {mean(runs, 'seconds'):.0f} s ({mean(runs, 'steps'):.0f} steps)"
             for runs in (lora, ours)

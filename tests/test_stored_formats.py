@@ -1,7 +1,8 @@
-"""tests/stored holds what version 1 wrote. Those files never change, and every release must open them."""
+"""tests/stored holds what each version wrote. Those files never change, and every release must open them."""
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,29 +10,46 @@ from processes import ROOT
 from runs import trainer_for
 from tiny import logits_of
 
-from hf_quzo import load_model
+from hf_quzo import Predictor, load_model
 from hf_quzo.blackbox import Provider, predict
+from hf_quzo.tasks import load_task
+from hf_quzo.tasks.task_file import task_as_json
 
 ROWS = [{"text": "good"}, {"text": "bad"}]
+every_version = pytest.mark.parametrize("version", ["v1", "v2"])
 
 
 @pytest.fixture
-def expected(monkeypatch):
-    monkeypatch.chdir(ROOT / "tests/stored/v1")  # the adapter and the generator name their base as "model"
-    return json.loads((ROOT / "tests/stored/v1/expected.json").read_text())
+def expected(version, monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/stored" / version)  # the adapter and the generator name their base as "model"
+    return json.loads(Path("expected.json").read_text())
 
 
+@every_version
 @pytest.mark.parametrize("name", ["model", "adapter", "checkpoint"])
 def test_a_stored_model_gives_its_logits(name, expected):
     torch.testing.assert_close(logits_of(load_model(name))[0, -1, :8], torch.tensor(expected[name]), atol=1e-4, rtol=0)
 
 
-def test_a_stored_checkpoint_resumes(expected, tmp_path):
-    trainer = trainer_for(tmp_path, model=load_model("model"), max_steps=8)
+@every_version
+def test_a_stored_checkpoint_resumes(version, expected, tmp_path):
+    trainer = trainer_for(tmp_path, model=load_model("model"), max_steps=8, pending_rank={"v2": 2}.get(version))
     trainer.train(str(shutil.copytree("checkpoint", tmp_path / "checkpoint-3")))
     assert [entry["step"] for entry in trainer.state.log_history if "loss" in entry] == list(range(1, 9))
 
 
+@pytest.mark.parametrize("version", ["v1"])
 def test_a_stored_vector_works_with_its_generator(expected):
     found = predict(Provider.open("generator"), "vector", ROWS, quiet=True)
     assert [row["confidence"] for row in found] == pytest.approx(expected["confidences"], abs=1e-3)
+
+
+@pytest.mark.parametrize("version", ["v2"])
+def test_a_stored_gguf_file_answers_by_its_own_task(expected):
+    assert Predictor.from_pretrained("model.gguf")("t 3") == pytest.approx(expected["prediction"], rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["generation", "multi_label", "preference", "regression", "text"])
+def test_a_stored_task_opens_whole(kind):
+    path = ROOT / f"tests/stored/v2/tasks/{kind}.json"
+    assert json.loads(task_as_json(load_task(path))).items() >= json.loads(path.read_text()).items()
