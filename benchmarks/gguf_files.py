@@ -28,6 +28,11 @@ def main() -> None:
         for file in (*TYPES, *(f"tuned-{kind}" for kind in TYPES)):
             run = suite.run("gguf_runs.agreement", folder=folder, file=file)
             print_row(file, f"{100 * run['int8']:.1f}", f"{100 * run['float']:.1f}", run["positions"])
+    if suite.wants("speed"):
+        print_header("tokens a second", "hf_quzo", "llama-bench", "ratio")
+        for kind in ("Q8_0", "Q4_K_M"):
+            ours, theirs = suite.run("gguf_runs.prompt_rates", folder=folder, kind=kind).values()
+            print_row(kind, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}")
     if suite.wants("int4"):
         print_header("untuned", "Alpaca loss")
         for name, loss in suite.run("gguf_runs.untuned_losses", folder=folder).items():

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,11 +12,13 @@ import torch
 from commands import peak, quzo
 from derived import rows_of
 from harness import HERE, Result
+from passes import random_batch
 from rivals import RIVALS
 from tuning import clock, job_for, scores, take_steps
 
 from hf_quzo import load_model, load_tokenizer
 from hf_quzo.formats import export_gguf
+from hf_quzo.training.losses import sparse_lm_loss
 
 sys.path.append(str(HERE.parent / "tests"))
 import llama_cpp
@@ -91,6 +94,20 @@ def agreement(device: str, folder: str, file: str) -> Result:
             same += int((ours == torch.tensor(answer)).sum())
         result[activations] = same / result["positions"]
     return result
+
+
+@torch.no_grad()
+def prompt_rates(device: str, folder: str, kind: str) -> Result:
+    """Tokens a second over one row of 512 with the last scored, the best of three. Each side takes its turn."""
+    path, threads = quantized(folder, "float", f"timed-{kind}", kind), torch.get_num_threads()
+    model, batch, ours, theirs = load_model(str(path)), random_batch(MODEL, 1, 512, 1, device), [], []
+    for _ in range(3):
+        start = time.perf_counter()
+        float(sparse_lm_loss(model, batch, None))
+        ours.append(512 / (time.perf_counter() - start))
+        report = llama_cpp.run("llama-bench", "-m", path, "-p", 512, "-n", 0, "-r", 1, "-t", threads, "-o", "json")
+        theirs.append(json.loads(report)[0]["avg_ts"])
+    return {"ours": max(ours), "llama.cpp": max(theirs)}
 
 
 def untuned_losses(device: str, folder: str) -> Result:

@@ -17,7 +17,8 @@ needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server", path=FOLDE
 
 
 def run(program, *arguments):
-    subprocess.run([shutil.which(program, path=FOLDERS), *map(str, arguments)], check=True, capture_output=True)
+    command = [shutil.which(program, path=FOLDERS), *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True).stdout
 
 
 @contextlib.contextmanager
