@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from llama_cpp import needs_llama_cpp, run, serving
+from processes import ROOT
 from runs import gain, same, trained, trainer_for
 from tiny import logits_of, tiny_model, tiny_tokenizer
 from tokenizers import Tokenizer, models, normalizers, trainers
@@ -247,3 +248,15 @@ def test_a_file_that_is_no_language_model_ends_in_one_line(kind, message, tmp_pa
     data = Path(__file__).parents[2] / "examples/data/tickets.csv"
     assert main(["train", "--model", str(tmp_path / "x.gguf"), "--data", str(data), "--dry_run"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_an_adapter_is_exported_with_the_chat_template_that_it_was_tuned_on(q4, tmp_path, monkeypatch):
+    monkeypatch.setattr("peft.utils.save_and_load.check_file_exists_on_hf_hub", lambda *_: pytest.fail("asked the Hub"))
+    template, chats = (
+        ROOT / "examples/chatml_tools.jinja",
+        [{"instruction": f"Say {n}", "output": "no"} for n in range(9)],
+    )
+    options = {"peft": "lora", "chat_template": template, "max_steps": 2, "max_new_tokens": 2, "quiet": True}
+    workflow.train(q4, chats, tmp_path / "out", **options)
+    workflow.export(tmp_path / "out", tmp_path / "file", format="gguf", quiet=True)
+    assert load_tokenizer(str(tmp_path / "file/model.gguf")).chat_template == template.read_text()

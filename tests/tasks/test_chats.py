@@ -174,3 +174,8 @@ def test_a_malformed_conversation_is_refused_with_its_line(messages, fault, tmp_
     (tmp_path / "chats.jsonl").write_text(f"{good}\n\n{good}\n{json.dumps({'messages': messages})}\n")
     with pytest.raises(QuZOError, match=rf"chats\.jsonl, line 4: .*{re.escape(fault)}"):
         prepare_training(tmp_path / "chats.jsonl", None, TaskOptions())
+
+
+def test_a_template_with_a_typo_is_named():
+    with pytest.raises(QuZOError, match="--chat_template"):
+        encoded({"messages": turns("Hi", "Hello")}, "{% for m in messages %}{{ m.content }")

@@ -188,3 +188,11 @@ def test_the_encoding_is_named_and_can_be_overruled(capsys):
     assert "read as cp1251" in shown
     assert "нет" in shown
     assert main([*command, "--encoding", "utf-8"]) == main([*command, "--encoding", "klingon"]) == 2
+
+
+@pytest.mark.parametrize("name", ["README.md", "config.json", "results.json", "quzo_task.json"])
+def test_overwrite_does_not_reach_a_file_of_the_users(name, tmp_path):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(QuZOError, match=f"{name} was not written by hf_quzo"):
+        workflow.train("any", [{"text": "a", "label": "b"}], tmp_path, overwrite=True)
+    assert (tmp_path / name).read_text() == "{}"

@@ -52,7 +52,7 @@ def add_tuning(parser: Parser) -> Any:
     add = parser.add_argument_group("tuning").add_argument
     add("--eval_data", metavar="FILE", help="rows to score on (the validation split, or else a tenth of --data)")
     add("--weights", metavar="TYPE", help=f"{WEIGHTS} (int8)")
-    add("--estimator", metavar="NAME", help="auto, probe, qrge2, qrge1 or mezo (auto)")
+    add("--estimator", metavar="NAME", help="such as probe, qrge2, qrge1 or mezo (auto)")
     add("--peft", metavar="lora", help="train a LoRA adapter, and leave the weights as they are")
     add("--chat_template", metavar="JINJA", help="use and save this chat template in place of the model's")
     add("--shots", type=int, metavar="K", help="train on K rows of each class")

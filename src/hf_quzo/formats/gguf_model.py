@@ -41,7 +41,9 @@ def export_gguf(model: Any, tokenizer: Any, folder: str | Path, texts: Mapping[s
     with exporting_to(folder, model) as draft:
         model, notes = merged_codes(model)
         if hasattr(model, "gguf_source"):
-            save_gguf(model, draft, texts=texts)
+            template = getattr(tokenizer, "chat_template", None)  # an adapter may have been tuned with another
+            own = {"tokenizer.chat_template": template} if isinstance(template, str) else {}
+            save_gguf(model, draft, texts={**own, **(texts or {})})
             return notes
         if model.config.model_type not in architectures.ARCHITECTURES or not model.can_generate():
             kinds = ", ".join(architectures.ARCHITECTURES)

@@ -17,9 +17,12 @@ MAX_DEPTH = 64
 _ERRORS = "REF|VALUE|NAME|NUM|NULL|SPILL|CALC|ERROR|BEZUG|WERT|ZAHL|VALEUR|NOM|NOMBRE|VALORE?|NOME|RIF|WAARDE|NAAM"
 _ERROR_CELL = re.compile(rf"#(N/A|N/D|N/B|NV|\u041d/\u0414|GETTING_DATA|¡?DIV/0!|[¡¿]?({_ERRORS})[!?])")
 _INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
+_SIGN_FIRST = re.compile(r"^([-+])([$€£])")
 _NUMBER = re.compile(r"[$€£]?\s*([-+]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*[%$€£]?")
 # A mark between thousands: one that comes twice, before another mark, or that is no decimal mark at all.
 _GROUPED = re.compile(r"\d([.,])\d{3}\1\d{3}|\d([.,])\d{3}[.,]\d|\d([ '\u202f])\d{3}")
+_ITEM = r"""'[^']*'|"[^"]*"|[\d.-]++"""
+_ARRAY = re.compile(rf"\[\s*+(?:(?:{_ITEM})\s++)++(?:{_ITEM})\s*\]")  # as numpy prints one, without commas
 _WHOLE_FLOAT = re.compile(r"(-?\d+)[.,]0+")
 
 
@@ -52,9 +55,10 @@ def as_written(value: Any) -> str:
 def as_nested(value: Any) -> Any:
     """The list or mapping that a flat file holds as text, or else the value itself."""
     if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
+        text = f"[{', '.join(re.findall(_ITEM, value))}]" if _ARRAY.fullmatch(value) else value
         for parse in (json.loads, ast.literal_eval):
             try:
-                return value if is_too_deep(nested := parse(value)) else nested
+                return value if is_too_deep(nested := parse(text)) else nested
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return value
@@ -72,7 +76,7 @@ def is_too_deep(value: Any) -> bool:
 
 def as_number(value: Any) -> float | None:
     """The number that a cell holds, with a decimal point or comma, and perhaps a currency or a percent sign."""
-    text = "" if isinstance(value, bool) else as_text(value)
+    text = "" if isinstance(value, bool) else _SIGN_FIRST.sub(r"\2\1", as_text(value).replace("−", "-"))
     if grouped := _GROUPED.search(text):
         text = text.replace(grouped[1] or grouped[2] or grouped[3], "")
     found = _NUMBER.fullmatch(text)

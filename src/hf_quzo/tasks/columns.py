@@ -94,7 +94,8 @@ class Column:
         sets = {tuple(map(label_key, split_labels(cell))) for cell in self.cells}
         joined, alone = [labels for labels in sets if len(labels) > 1], {s[0] for s in sets if len(s) == 1}
         moves = {labels[0] for labels in joined} & {labels[-1] for labels in joined}
-        return any(alone.issuperset(labels) for labels in joined) or len(moves) > 1
+        is_plural = self.is_named(_words("labels tags topics categories"))
+        return any((any if is_plural else all)(map(alone.__contains__, labels)) for labels in joined) or len(moves) > 1
 
     @property
     def is_conversation(self) -> bool:
@@ -182,6 +183,16 @@ def find_input_columns(columns: list[Column], rows: list[dict[str, Any]]) -> lis
             max(usable, key=lambda column: (column.is_verbal, not column.is_stamp, column.length, column.distinct))
         ]
     return sorted(chosen, key=lambda column: (not column.is_named(CONTEXT_NAMES), column.words == ("question",)))
+
+
+def restates_the_row(column: Column, others: list[Column], label: Column, rows: list[dict[str, Any]]) -> bool:
+    """Whether it holds both another input and the answer, as the column `text` of many Alpaca files does."""
+
+    def holds(part: Column) -> bool:
+        pairs = [(as_text(lookup(row, part.name)), as_text(lookup(row, column.name))) for row in rows[:100]]
+        return sum(bool(inner) and inner in outer for inner, outer in pairs) > 0.9 * len(pairs)
+
+    return holds(label) and any(holds(other) for other in others if other.name != column.name)
 
 
 def _flattened(column: Column, rows: list[dict[str, Any]]) -> list[Column]:

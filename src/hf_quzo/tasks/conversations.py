@@ -12,6 +12,7 @@ Message = dict[str, Any]
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "human": "user"}
 _ROLES |= dict.fromkeys(("gpt", "bot", "model", "chatgpt", "function_call"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
+_CONTENTS = {"content", "value", "tool_calls", "function_call"}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -53,14 +54,28 @@ def said_by(role: str, text: str) -> Conversation:
 
 
 def is_conversation(cell: Any) -> bool:
-    items = as_nested(cell)
-    return isinstance(items, list) and any(
-        isinstance(item, Mapping) and item.keys() & {"role", "from"} for item in items
-    )
+    return isinstance(items := _messages(cell), list) and any(map(_is_message, items))
+
+
+def _messages(cell: Any) -> Any:
+    """A cell may also be one message, or an object that holds the list, as in OpenAI's preference files."""
+    if not isinstance(nested := as_nested(cell), Mapping):
+        return nested
+    return [nested] if _role(nested) in _ROLES and nested.keys() & _CONTENTS else nested.get("messages")
+
+
+def _is_message(item: Any) -> bool:
+    """An answer in JSON may have a field called role, too."""
+    has_speaker = isinstance(item, Mapping) and bool(item.keys() & {"role", "from"})
+    return has_speaker and (_role(item) in _ROLES or bool(item.keys() & {"content", "value"}))
+
+
+def _role(item: Mapping[str, Any]) -> str:
+    return as_text(item.get("role") or item.get("from")).lower()
 
 
 def read_conversation(cell: Any) -> Conversation:
-    items = as_nested(cell)
+    items = _messages(cell)
     if not isinstance(items, list) or not all(isinstance(item, Mapping) for item in items):
         raise Malformed('it must be a list of messages, such as [{"role": "user", "content": "..."}]')
     untaught = frozenset(index for index, item in enumerate(items) if is_false(item.get("weight")))
@@ -70,7 +85,8 @@ def read_conversation(cell: Any) -> Conversation:
 def with_surroundings(conversation: Conversation, row: Row, used: list[str]) -> Conversation:
     """Adds what the row holds in other columns than those `used`: a system prompt, Alpaca's history, and tools."""
     cells = {name: None if name in map(str.lower, used) else lookup(row, name) for name in ("system", "history")}
-    opening = Conversation((), tools=_tools(row))
+    source = as_nested(lookup(row, used[0]))
+    opening = Conversation((), tools=_tools(row) or (_tools(source) if isinstance(source, Mapping) else ()))
     if as_text(cells["system"]) and conversation.messages[0]["role"] != "system":
         opening = opening.followed_by(said_by("system", as_written(cells["system"])))
     for pair in _list(cells["history"], "the history"):
@@ -86,7 +102,7 @@ def is_false(value: Any) -> bool:
 
 
 def _message(item: Mapping[str, Any], number: int) -> Message:
-    name = as_text(item.get("role") or item.get("from")).lower()
+    name = _role(item)
     if name not in _ROLES:
         raise Malformed(f"message {number} has the role {name[:20]!r}, not system, user, assistant or tool")
     content = next((item[key] for key in ("content", "value") if item.get(key) is not None), None)
@@ -115,13 +131,15 @@ def _text(content: Any, role: str, number: int) -> str:
         if is_parts
         else ["" if content is None else content]
     )
+    if is_parts and any(isinstance(part, Mapping) and part["type"].startswith("tool_") for part in content):
+        raise Malformed(f"message {number} has a tool's call or result as a part; use tool_calls and the role tool")
     if None in texts:
         raise Malformed(f"message {number} has a part that is not text, and only text can be learnt")
     return "".join(map(as_written, texts))
 
 
 def _is_part(part: Any) -> bool:
-    kinds = ("text", "image", "input_", "output_", "audio", "video", "file")
+    kinds = ("text", "image", "input_", "output_", "audio", "video", "file", "tool_use", "tool_result", "thinking")
     return isinstance(part, Mapping) and str(part.get("type")).startswith(kinds)
 
 

@@ -108,9 +108,13 @@ def read_references(cell: Any) -> tuple[str, ...]:
         cell = turns[-1][1] if turns[-1][0] == "assistant" else None
     elif isinstance(nested := as_nested(cell), Mapping) and "text" in nested and "answer_start" in nested:
         cell = nested
-    elif isinstance(cell, Mapping) and "text" not in cell:  # an answer in JSON, saved as an object
-        cell = json.dumps(cell, ensure_ascii=False)
     items = cell if isinstance(cell, list) else [cell]
-    answers = [item.get("text", item) if isinstance(item, Mapping) else item for item in items]
+    if any(isinstance(item, Mapping) and not _wraps_text(item) for item in items):  # an answer in JSON, not as text
+        items = [json.dumps(cell, ensure_ascii=False)]
+    answers = [item["text"] if isinstance(item, Mapping) else item for item in items]
     flat = [text for answer in answers for text in (answer if isinstance(answer, list) else [answer])]
     return tuple(filter(None, map(as_text, flat)))
+
+
+def _wraps_text(item: Mapping[str, Any]) -> bool:
+    return "text" in item and all(key == "text" or key.startswith("answer_") for key in item)

@@ -20,6 +20,7 @@ class MultiLabel(Task):
     labels: tuple[Label, ...]
     label_words: tuple[str, ...]
     separator: str | None = None  # between the labels in a cell; None if a cell is a list
+    multi_hot: bool = False  # is a cell a 0 or a 1 for each label, so that labels are positions?
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.labels) <= MAX_LABELS or len(self.label_words) != len(self.labels):
@@ -32,8 +33,12 @@ class MultiLabel(Task):
         if not labelled:
             return Example(self._prompt(row))
         cell = lookup(row, self.label_column)
-        keys = set(map(label_key, split_labels(cell)))
-        if not keys and cell not in ([], "[]"):  # an empty cell may just not have been labelled yet
+        keys = set(map(label_key, items := split_labels(cell)))
+        if self.multi_hot and items:
+            if len(items) != len(self.labels) or keys - {"0", "1"}:
+                raise UnusableRow(f"labels that are not {len(self.labels)} zeros and ones")
+            keys = {str(place) for place, item in enumerate(items) if label_key(item) == "1"}
+        if not items and cell not in ([], "[]"):  # an empty cell may just not have been labelled yet
             raise UnusableRow("no label")
         if unknown := keys - self._indices.keys():
             raise UnusableRow(f"{UNKNOWN_LABEL} {min(unknown)[:40]!r}")
@@ -45,6 +50,8 @@ class MultiLabel(Task):
         )
 
     def label(self, row: Row, prediction: tuple[int, ...]) -> Any:
+        if self.multi_hot:
+            return [int(index in prediction) for index in range(len(self.labels))]
         labels = [self.labels[index] for index in prediction]
         return labels if self.separator is None else self.separator.join(map(str, labels))
 

@@ -11,12 +11,19 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling import adapters
-from hf_quzo.modeling.structure import has_adapter
+from hf_quzo.modeling.structure import has_adapter, replaced
 from hf_quzo.repositories import GGUF_FILE, copy_sentencepiece_files, outdated_weights
 from hf_quzo.storage import locked, refuse_inputs, writing_folder
 from hf_quzo.training import checkpoints, replicas
 from hf_quzo.training.model_card import write_model_card
 from hf_quzo.training.preparation import base_model_name
+
+
+def _keeping_a_file_name_off_the_hub(model: Any) -> contextlib.AbstractContextManager[None]:
+    """To see whether the vocabulary was resized, PEFT would take a GGUF file's path for a repository and ask for it."""
+    if not (has_adapter(model) and hasattr(model, "gguf_source")):
+        return contextlib.nullcontext()
+    return replaced(model, "save_pretrained", partial(model.save_pretrained, save_embedding_layers=False))
 
 
 class SavingTrainer(Trainer):
@@ -47,7 +54,8 @@ class SavingTrainer(Trainer):
             refuse_inputs(place, base_model_name(self.model))
         if self.args.should_save:
             with writing_folder(folder, partial(outdated_weights, folder)) as draft:
-                super().save_model(str(draft), _internal_call=True)
+                with _keeping_a_file_name_off_the_hub(self.model):
+                    super().save_model(str(draft), _internal_call=True)
                 copy_sentencepiece_files(self.processing_class, draft)
                 if has_adapter(self.model):
                     adapters.save_base_record(self.model, draft)

@@ -1,6 +1,7 @@
 """A run's rows: read, turned into examples, split, and accounted for."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def prepare_training(
     earlier: Task | None = None,
 ) -> Data:
     saved = adjusted(load_task(task_file), options) if task_file else None
-    table, held_out = _read(source, options)
+    table, held_out = _read(source, options, saved)
     data = Data(saved or infer_task(table, options, earlier), len(table.rows), encoding=table.style.encoding)
     data.train = data.examples_of(table)
     if eval_source is not None:
@@ -97,7 +98,7 @@ def prepare_evaluation(source: Source, options: TaskOptions, saved: Task | None)
 
 def rows_to_score(source: Source, task: Task, encoding: str | None = None) -> Table:
     """The validation split, if the source has one, or else all of it."""
-    table, held_out = read_splits(source, task.input_columns, encoding)
+    table, held_out = _read(source, TaskOptions(encoding=encoding), task, task.input_columns)
     return held_out or table
 
 
@@ -118,12 +119,18 @@ def count_reasons(dropped: Counter[str]) -> str:
     return ", ".join(reasons + [f"{rest:,} others"] * bool(rest))
 
 
-def _read(source: Source, options: TaskOptions) -> tuple[Table, Table | None]:
-    """With --task text, a .txt or .md file is prose, and its paragraphs are the rows."""
+def _read(
+    source: Source, options: TaskOptions, task: Task | None = None, expected: Sequence[str] = ()
+) -> tuple[Table, Table | None]:
+    """For the task `text`, a .txt or .md file is prose, and its paragraphs are the rows."""
     path = Path(source).expanduser() if isinstance(source, str | Path) else Path()
-    if options.task != "text" or suffix_of(path) not in (".txt", ".md") or not path.is_file():
-        return read_splits(source, encoding=options.encoding)
-    return read_paragraphs(path, options.encoding), None
+    may_be_prose = suffix_of(path) in (".txt", ".md") and path.is_file()
+    if may_be_prose and (task.kind if task else options.task) == "text":
+        return read_paragraphs(path, options.encoding, task.label_column if task else "text"), None
+    splits = read_splits(source, expected, options.encoding)
+    if may_be_prose and task is None and splits[0].columns[0] == "column1":
+        splits[0].notes.append("was read as a table without a header; if it is prose, give --task text")
+    return splits
 
 
 def _given(options: TaskOptions) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_quzo.repositories import GGUF_FILE, MODELFILE, MODELFILE_MARK
 from hf_quzo.storage import write_json, writing_file
-from hf_quzo.tasks import Generation, Task
+from hf_quzo.tasks import Classification, Generation, Task
 from hf_quzo.tasks.scorers import Scorer
 from hf_quzo.tasks.scorers.label_words import LabelWordScorer
 from hf_quzo.tasks.template import parse, render
@@ -14,9 +14,9 @@ GRAMMAR_FILE, REQUEST_FILE = "labels.gbnf", "request.json"
 
 
 def write_prompting_files(folder: Path, task: Task, scorer: Scorer) -> None:
-    """A Modelfile, and for a task with a template an example of a request to llama-server's /completion."""
+    """A Modelfile, and where a completion is the answer an example of a request to llama-server's /completion."""
     lines = [MODELFILE_MARK, f"FROM ./{GGUF_FILE}"]
-    if not getattr(task, "chat", False):
+    if isinstance(task, Classification | Generation) and not getattr(task, "chat", False):
         fixed, fields = parse(task.template)
         prompt = render(task.template, {name: f"<{name}>" for name in fields}).around_answer()[0].rstrip(" ")
         request: dict[str, Any] = {"prompt": prompt, "temperature": 0, "n_predict": getattr(task, "max_new_tokens", 64)}

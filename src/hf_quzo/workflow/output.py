@@ -54,12 +54,16 @@ class RunFolder:
             refuse_inputs(place / GGUF_FILE, model, base)
         for name in {*RUN_FILES, *WEIGHTS_FILES} - {TASK_FILE}:  # a task file is written again as it was read
             refuse_inputs(self.path / name, model, *inputs)
-        if not overwrite and not (self.path / _RUN_FILE).exists():
-            self._refuse_to_replace()
         foreign = [path for path in self._checkpoints() if not (path / CHECKPOINT_MANIFEST).exists()]
-        foreign += [] if self._holds_ours() else self._present(WEIGHTS_FILES)
-        if foreign and not (self.path / _RUN_FILE).exists():
-            raise foreign_file_error(foreign[0])
+        if not self._holds_ours():
+            given = {Path(name).expanduser().resolve() for name in inputs if isinstance(name, str | Path)}
+            others = () if self._holds_our_results() else RUN_FILES  # a run's weights may have been moved away
+            foreign += [path for path in self._present((*WEIGHTS_FILES, *others)) if path.resolve() not in given]
+        if not (self.path / _RUN_FILE).exists():
+            if foreign:
+                raise foreign_file_error(foreign[0])
+            if not overwrite:
+                self._refuse_to_replace()
 
     def match(self, identity: dict[str, Any]) -> None:
         """Take up the unfinished run in the folder if it has this identity: the same model, data and settings."""
@@ -116,6 +120,13 @@ class RunFolder:
             listed = json.loads((self.path / RESULTS_FILE).read_bytes())["files"]
             return [RESULTS_FILE, *(path.name for path in self.path.iterdir() if path.name in listed)]
         return [name for name in RUN_FILES if name not in ("tokenizer.model", "labels.gbnf", "request.json", MODELFILE)]
+
+    def _holds_our_results(self) -> bool:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return {"version", "estimator", "before", "after"} <= set(
+                json.loads((self.path / RESULTS_FILE).read_bytes())
+            )
+        return False
 
     def _holds_ours(self) -> bool:
         return holds_our_model(self.path) or holds_our_gguf(self.path) or (self.path / BASE_RECORD).exists()

@@ -67,7 +67,7 @@ def train(
         folder = None
         if output_dir is not None and not dry_run:
             stack.enter_context(locked(output_dir))
-            folder = RunFolder(output_dir, model, overwrite=overwrite, inputs=(data, eval_data))
+            folder = RunFolder(output_dir, model, overwrite=overwrite, inputs=(data, eval_data, task_file))
         earlier = None if task_file else saved_task(model)
         rows, settings = read_job(data, eval_data, task_file, shots, options, earlier)
 
@@ -109,6 +109,8 @@ def read_job(
 
 
 def read_chat_template(path: str | Path | None) -> str | None:
+    if path is not None and not Path(path).expanduser().is_file():
+        raise QuZOError(f"There is no file {path}. Give --chat_template the path of a Jinja file.")
     return None if path is None else Path(path).expanduser().read_text(encoding="utf-8-sig")
 
 

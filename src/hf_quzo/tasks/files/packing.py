@@ -32,9 +32,9 @@ def read_text(path: Path, encoding: str | None) -> tuple[str, str]:
         raise QuZOError(f"{path.name} is not a whole gzip file ({error}). Copy or pack it again.") from None
 
 
-def read_paragraphs(path: Path, encoding: str | None) -> table.Table:
-    """A row for each stretch of text between empty lines, in the column `text`."""
+def read_paragraphs(path: Path, encoding: str | None, column: str = "text") -> table.Table:
+    """A row for each stretch of text between empty lines."""
     table.check_size(path.name, size=path.stat().st_size)
     text, encoding = read_text(path, encoding)
-    rows = [{"text": part} for part in re.split(r"(?:\r?\n[ \t]*){2,}", text.strip()) if part]
+    rows = [{column: part} for part in re.split(r"(?:\r?\n[ \t]*){2,}", text.strip()) if part]
     return table.table_from_records(path.name, rows, table.Style(encoding=encoding))

@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import columns as guess
-from hf_quzo.tasks.cells import as_number, as_text, column_key, listed, lookup
+from hf_quzo.tasks.cells import as_number, as_text, column_key, label_key, listed, lookup
 from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.columns import Column
 from hf_quzo.tasks.files import Table
@@ -14,7 +14,13 @@ from hf_quzo.tasks.inference.answers import answer_format, naming_options
 from hf_quzo.tasks.inference.labels import classification_task, continuing, multi_label_task
 from hf_quzo.tasks.inference.options import TaskOptions
 from hf_quzo.tasks.inference.prompts import heading, template_for
-from hf_quzo.tasks.inference.writing import corpus_task, generation_fields, preference_task, without_surroundings
+from hf_quzo.tasks.inference.writing import (
+    corpus_task,
+    generation_fields,
+    is_chatty,
+    preference_task,
+    without_surroundings,
+)
 from hf_quzo.tasks.multi_label import MultiLabel
 from hf_quzo.tasks.multiple_choice import MultipleChoice
 from hf_quzo.tasks.regression import Regression, knots_for
@@ -28,7 +34,7 @@ def infer_task(table: Table, options: TaskOptions | None = None, earlier: Task |
     if isinstance(earlier, Classification) and options.task is None:
         options = continuing(table, options, earlier)
     rows = guess.sample_rows(table)
-    if (task := corpus_task(table, options, rows) or preference_task(table, options, rows)) is not None:
+    if (task := corpus_task(table, options, rows) or preference_task(table, options, rows, earlier)) is not None:
         return task
     named = parse(options.template)[1] if options.template is not None else options.text_columns or ()
     inputs = [guess.describe(table.column(name), rows) for name in named]
@@ -52,7 +58,7 @@ def infer_task(table: Table, options: TaskOptions | None = None, earlier: Task |
         inputs = (
             inputs or (asking if label.is_named(guess.ANSWER_NAMES) or not label.is_conversation else [])[:1] or [label]
         )
-    inputs = inputs or guess.find_input_columns(without_surroundings(free), rows)
+    inputs = inputs or _input_columns(table, without_surroundings(free), label, rows)
     if not inputs:
         raise QuZOError(f"{table.name} has no column of text beside {label.name!r}. It needs texts and their answers.")
 
@@ -60,7 +66,7 @@ def infer_task(table: Table, options: TaskOptions | None = None, earlier: Task |
     if options.label_words and kind not in ("classification", "multi_label"):
         raise QuZOError(f"Label words are for classification, but the task is {kind}. Leave them out.")
     if kind == "generation":
-        return Generation(**generation_fields(table, options, inputs, label))
+        return Generation(**generation_fields(table, options, inputs, label, is_chatty(earlier) and not named))
     common: dict[str, Any] = {"label_column": label.name, "max_length": options.max_length or Task.max_length}
     template = options.template or template_for(inputs, heading(label) if label.words != ("column",) else "Label")
     if kind == "regression":
@@ -86,7 +92,7 @@ def _label_column(table: Table, options: TaskOptions, free: list[Column], rows: 
     conversations = [column for column in free if column.is_conversation]
     if conversations and options.task != "classification":
         return next((column for column in ranked if column.is_named(guess.ANSWER_NAMES)), conversations[-1])
-    if options.task == "generation":
+    if options.task == "generation" or (options.task is None and _marks_replies(free)):
         ranked.sort(key=lambda column: not column.is_named(guess.ANSWER_NAMES))
     if not ranked:
         raise QuZOError(
@@ -97,6 +103,24 @@ def _label_column(table: Table, options: TaskOptions, free: list[Column], rows: 
         others = listed(column.name for column in ranked[1:])
         table.notes.append(f"took {ranked[0].name!r} as the label; --label_column chooses another, such as {others}")
     return ranked[0]
+
+
+def _marks_replies(columns: list[Column]) -> bool:
+    """As in data for KTO, where `label` is true or false and says whether a reply is good."""
+    named = {column.words: column for column in columns}
+    has_both = all(named.keys() & pair for pair in ({("prompt",), ("instruction",)}, {("completion",), ("output",)}))
+    return has_both and ("label",) in named and {*map(label_key, named["label",].cells)} <= {"true", "false"}
+
+
+def _input_columns(table: Table, free: list[Column], label: Column, rows: list[dict[str, Any]]) -> list[Column]:
+    found = guess.find_input_columns(free, rows)
+    leaks = [column for column in found if guess.restates_the_row(column, found, label, rows)]
+    if len(leaks) == len(found):  # copies of one passage
+        return found
+    table.notes += [
+        f"{column.name!r} repeats the row with its answer, so it stays out of the prompt" for column in leaks
+    ]
+    return [column for column in found if column not in leaks]
 
 
 def _kind_for(label: Column, options: TaskOptions, earlier: Task | None) -> str:

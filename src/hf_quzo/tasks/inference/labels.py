@@ -42,14 +42,19 @@ def multi_label_task(
     kept = (
         earlier if isinstance(earlier, MultiLabel) and options.task is None and earlier.template == template else None
     )
-    labels = sorted_labels([*(kept.labels if kept else ()), *(item for cell in cells for item in split_labels(cell))])
+    lists = list(filter(None, map(split_labels, cells)))
+    items = [item for items in lists for item in items]
+    multi_hot = len({*map(len, lists)}) == 1 < len(lists[0]) and {*map(label_key, items)} <= {"0", "1"}
+    labels = sorted_labels([*(kept.labels if kept else ()), *(range(len(lists[0])) if multi_hot else items)])
     names = dict(zip(map(label_key, kept.labels), kept.label_words, strict=True)) if kept else {}
     joins = (
         found[0] for cell in cells if isinstance(as_nested(cell), str) and (found := re.search(r"[,;|\n] ?", cell))
     )
     separator = next(joins, None if any(isinstance(as_nested(cell), list) for cell in cells) else ", ")
     words = _words(table, options, label, labels, names)
-    return MultiLabel(template=template, labels=labels, label_words=words, separator=separator, **common)
+    return MultiLabel(
+        template=template, labels=labels, label_words=words, separator=separator, multi_hot=multi_hot, **common
+    )
 
 
 def continuing(table: Table, options: TaskOptions, earlier: Classification) -> TaskOptions:

@@ -15,13 +15,22 @@ from hf_quzo.tasks.preference import Preference
 from hf_quzo.tasks.task import Task
 from hf_quzo.tasks.template import parse
 
+_SURROUNDINGS = ("system", "history", "tools")
+_OPENAI_SIDES = {("preferred", "output"): "chosen", ("non", "preferred", "output"): "rejected"}
 _CALL_TOKENS = 256  # for what a reply holds besides its text
 
 
-def generation_fields(table: Table, options: TaskOptions, inputs: list[Column], label: Column) -> dict[str, Any]:
+def is_chatty(task: Task | None) -> bool:
+    """A model that was tuned on chats goes on in its chat template."""
+    return isinstance(task, Generation) and task.chat
+
+
+def generation_fields(
+    table: Table, options: TaskOptions, inputs: list[Column], label: Column, chat: bool
+) -> dict[str, Any]:
     answers = [text for row in table.rows for text in read_references(lookup(row, label.name))[:1]]
     is_instruction = any(column.words == ("instruction",) for column in inputs)
-    chat = inputs[0].is_conversation or label.is_conversation or (is_instruction and options.template is None)
+    chat |= inputs[0].is_conversation or label.is_conversation or (is_instruction and options.template is None)
     if chat or [column.words for column in inputs] == [("prompt",)]:
         template = "\n\n".join(map(placeholder, inputs))
     else:
@@ -74,35 +83,41 @@ def corpus_task(table: Table, options: TaskOptions, rows: list[dict[str, Any]]) 
     return Corpus(template=placeholder(texts[0]), label_column=texts[0].name, **limits)
 
 
-def preference_task(table: Table, options: TaskOptions, rows: list[dict[str, Any]]) -> Preference | None:
+def preference_task(
+    table: Table, options: TaskOptions, rows: list[dict[str, Any]], earlier: Task | None
+) -> Preference | None:
     columns = [guess.describe(name, rows) for name in table.columns] if options.task in (None, "preference") else []
     replies = [column for column in columns if column.is_verbal]
     chosen, rejected = (
-        min((c for c in replies if word in c.words), key=lambda c: len(c.words), default=None)
-        for word in ("chosen", "rejected")
+        min((c for c in replies if _side(c) == side), key=lambda c: len(c.words), default=None)
+        for side in ("chosen", "rejected")
     )
     if chosen is None or rejected is None or (options.label_column and not options.task):
         if options.task == "preference":
             raise QuZOError(f"Preferences need the columns chosen and rejected, and these are {listed(table.columns)}.")
         return None
     named = parse(options.template)[1] if options.template else options.text_columns or ()
-    free = [column for column in columns if {"chosen", "rejected"}.isdisjoint(column.words)]
+    free = [column for column in columns if not _side(column)]
+    chat = not named and (is_chatty(earlier) or any(column.words == ("system",) for column in free))
+    free = [column for column in free if not chat or column.name.lower() not in _SURROUNDINGS]
     inputs = [guess.describe(table.column(name), rows) for name in named]
-    inputs = (
-        inputs
-        or [column for column in free if column.words == ("prompt",)]
-        or [c for c in free if c.is_conversation][:1]
-    )
+    prompts = [column for column in free if column.words == ("prompt",)]
+    details = [c for c in free if c.words in (("input",), ("context",)) and c.cells and not c.is_conversation]
+    inputs = inputs or (prompts and prompts + details) or [c for c in free if c.is_conversation][:1]
     inputs = inputs or (
         [chosen] if chosen.is_conversation else guess.find_input_columns(without_surroundings(free), rows)
     )
     if not inputs:
         raise QuZOError(f"{table.name} has no prompt beside its replies. Put what the two share in a column, prompt.")
-    fields = generation_fields(table, options, inputs, chosen) | {"single_line": False}
+    fields = generation_fields(table, options, inputs, chosen, chat) | {"single_line": False}
     return Preference(**fields, rejected_column=rejected.name)
+
+
+def _side(column: Column) -> str | None:
+    return next((side for side in ("chosen", "rejected") if side in column.words), _OPENAI_SIDES.get(column.words))
 
 
 def without_surroundings(columns: list[Column]) -> list[Column]:
     """Beside an instruction, these become turns of the conversation and stay out of the template."""
     is_chat = any(column.words == ("instruction",) for column in columns)
-    return [column for column in columns if not is_chat or column.name.lower() not in ("system", "history", "tools")]
+    return [column for column in columns if not is_chat or column.name.lower() not in _SURROUNDINGS]

@@ -39,7 +39,10 @@ class ChatEncoder:
         self._template = None if self.tokenizer.chat_template else PLAIN_TEMPLATE
         self._opening = opening if self._template else []
         self.lost_reasoning = 0  # last replies whose reasoning the template left out
-        after = self._render(({"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}))
+        try:
+            after = self._render(({"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}))
+        except UnusableRow as reason:
+            raise QuZOError(f"Even a question with its reply is {reason}. Give another with --chat_template.") from None
         own = [token for token in self.text.encode(after.partition(_MARK)[2]) if token in text.control_ids][:1]
         # Llama 3 ends a tool call with a token of its own.
         others = self.tokenizer.get_added_vocab().get("<|eom_id|>")
