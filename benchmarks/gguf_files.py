@@ -2,7 +2,7 @@
 
 from harness import Suite, print_header, print_row
 
-TYPES, STEPS = ("Q4_K_M", "Q4_0"), 60
+TYPES, STEPS = ("Q4_K_M", "Q4_0"), 40
 LORA = {"rate": 3e-3, "depth": 0.25}  # what beside_lora.py finds best on TREC
 
 
