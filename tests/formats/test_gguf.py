@@ -260,3 +260,10 @@ def test_an_adapter_is_exported_with_the_chat_template_that_it_was_tuned_on(q4, 
     workflow.train(q4, chats, tmp_path / "out", **options)
     workflow.export(tmp_path / "out", tmp_path / "file", format="gguf", quiet=True)
     assert load_tokenizer(str(tmp_path / "file/model.gguf")).chat_template == template.read_text()
+
+
+def test_a_float_model_is_exported_as_it_is(tmp_path):
+    model = tiny_model()
+    export_gguf(model, byte_tokenizer(), tmp_path)
+    stored = tensors_of(tmp_path / "model.gguf")["blk.0.ffn_down.weight"]
+    assert stored[1] == model.model.layers[0].mlp.down_proj.weight.detach().numpy().tobytes()

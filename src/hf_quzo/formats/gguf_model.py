@@ -25,7 +25,7 @@ def export_gguf(model: Any, tokenizer: Any, folder: str | Path, texts: Mapping[s
     """Write `model.gguf` and a `Modelfile`, and return what was not exact.
 
     Args:
-        model: A causal model with integer weights, of an architecture that llama.cpp calls llama, qwen2, qwen3 or
+        model: A causal model, quantized or not, of an architecture that llama.cpp calls llama, qwen2, qwen3 or
             gemma3. It is left as it is.
         tokenizer: The model's tokenizer.
         folder: Where to write.
@@ -138,8 +138,9 @@ def _describe_model(writer: Any, model: Any) -> None:
         if value is not None:
             add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)]
             add(f"{writer.arch}.{key}", value)
-    is_eight = model.config.quantization_config.weights == "int8"
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if is_eight else gguf.LlamaFileType.MOSTLY_Q4_1)
+    record = getattr(model.config, "quantization_config", None)
+    kind = "F16" if record is None else EIGHT_BITS if record.weights == "int8" else FOUR_BITS
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 
 
