@@ -109,7 +109,7 @@ def preference_task(
     )
     if not inputs:
         raise QuZOError(f"{table.name} has no prompt beside its replies. Put what the two share in a column, prompt.")
-    fields = generation_fields(table, options, inputs, chosen, chat) | {"single_line": False}
+    fields: dict[str, Any] = generation_fields(table, options, inputs, chosen, chat) | {"single_line": False}
     return Preference(**fields, rejected_column=rejected.name)
 
 
