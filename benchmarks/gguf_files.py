@@ -11,19 +11,21 @@ def main() -> None:
     folder = str(suite.options.results / "gguf")
     sizes = suite.run("gguf_runs.make_files", folder=folder, types=TYPES)
     if suite.wants("TREC"):
-        print_header("TREC", "score", "through llama-server", "seconds", "peak MiB", "MiB on disk")
+        print_header("TREC", "score", "seconds", "peak MiB", "MiB on disk")
         tuned = {kind: suite.run("gguf_runs.tune_file", folder=folder, kind=kind, steps=STEPS) for kind in TYPES}
         seconds = round(max(run["seconds"] for run in tuned.values()))
         lora = suite.run("gguf_runs.usual_route", folder=folder, types=TYPES, seconds=seconds, rival=LORA)
         for kind in TYPES:
+            usual = lora | suite.run("gguf_runs.file_accuracy", folder=folder, file=f"lora-{kind}")
             for name, run, disk in [
-                ("tuned", tuned[kind], 2 * sizes[kind]),
-                ("lora", lora, lora["disk"] + sizes[kind]),
+                ("hf_quzo", tuned[kind], 2 * sizes[kind]),
+                ("the usual route", usual, lora["disk"] + sizes[kind]),
             ]:
-                served = suite.run("gguf_runs.served_accuracy", folder=folder, file=f"{name}-{kind}", like=kind)
-                scores = (f"{100 * result['accuracy']:.1f}" for result in (run, served))
                 costs = (f"{cost:.0f}" for cost in (run["seconds"], run["peak"] / 2**20, disk / 2**20))
-                print_row(f"{kind}, {name}", *scores, *costs)
+                print_row(f"{kind}, {name}", f"{100 * run['accuracy']:.1f}", *costs)
+        print_row("LoRA before it is quantized", f"{100 * lora['accuracy']:.1f}", "", "", "")
+        served = suite.run("gguf_runs.served_accuracy", folder=folder, file=f"tuned-{TYPES[0]}", like=TYPES[0])
+        print_row(f"{TYPES[0]}, hf_quzo, through llama-server", f"{100 * served['accuracy']:.1f}", "", "", "")
         print_header("same likeliest token as llama.cpp", "on integer kernels", "dequantized", "positions")
         for file in (*TYPES, *(f"tuned-{kind}" for kind in TYPES)):
             run = suite.run("gguf_runs.agreement", folder=folder, file=file)

@@ -64,6 +64,11 @@ def usual_route(device: str, folder: str, types: list[str], seconds: int, rival:
     return {"accuracy": accuracy, "seconds": spent, "disk": disk, **memory}
 
 
+def file_accuracy(device: str, folder: str, file: str) -> Result:
+    job = job_for("trec", MODEL)
+    return {"accuracy": scores(job, load_model(str(file_of(folder, file))), job.held_out_rows)["accuracy"]}
+
+
 def served_accuracy(device: str, folder: str, file: str, like: str) -> Result:
     """By the request that `quzo train` wrote beside the file of that type."""
     request = json.loads(Path(folder, f"tuned-{like}", "request.json").read_text())
