@@ -19,6 +19,7 @@ nav:
       - blackbox.md
   - Background:
       - method.md
+      - qrge.md
       - architecture.md
       - benchmarks.md
 validation:
