@@ -13,7 +13,7 @@ CPU_INDEX := https://download.pytorch.org/whl/cpu
 OLDEST := $(shell sed -nE 's/^    "(transformers|accelerate|peft|trl|datasets)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 QUICK := tests/quant tests/estimators tests/test_stored_formats.py $(addprefix tests/training/test_,trainer.py checkpoints.py trl.py)
 
-.PHONY: llama-cpp install demo test test-oldest lint docs
+.PHONY: llama-cpp install demo test test-oldest gpu-check lint docs
 
 install: $(READY)
 
@@ -47,6 +47,12 @@ test-oldest: $(READY)
 	rm -rf $(VENV)/oldest
 	$(PIP) --no-deps --target $(VENV)/oldest $(OLDEST)
 	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/python -m pytest -q -n 2 $(QUICK)
+
+gpu-check: export HF_HUB_OFFLINE = 1
+gpu-check: $(READY)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no CUDA device.")'
+	$(BIN)/python -m pytest -q -k 'cuda or gpus or triton'
+	$(BIN)/python benchmarks/gpu_check.py --device cuda --results out/gpu-check
 
 lint: $(READY)
 	$(BIN)/ruff check .

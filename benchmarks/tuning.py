@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import yaml
+from ceiling import Ceiling
 from derived import DERIVED
 from harness import HERE, SMALL, Result
 from rivals import FLOAT_TYPES, RIVALS, Stepper
@@ -83,7 +84,7 @@ def tune(
     probe: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Result:
-    """`method` is an estimator, "untuned", or a rival with the options `rival`, which takes `steps` or `seconds`.
+    """`method` is an estimator, "untuned", "ceiling", or a rival, which has options and may be given `seconds`.
 
     `probe` holds the arguments of `ProbeConfig.preset`, to try other settings.
 
@@ -104,7 +105,7 @@ def tune(
         with tempfile.TemporaryDirectory() as folder:
             config = job.config(
                 folder,
-                estimator=Probe(ProbeConfig.preset(**probe)) if probe else method,
+                estimator=Ceiling() if method == "ceiling" else Probe(ProbeConfig.preset(**probe)) if probe else method,
                 max_steps=steps,
                 save_strategy="no",
             )

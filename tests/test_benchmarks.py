@@ -20,7 +20,7 @@ def benchmark(tmp_path, monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.parametrize("method", ["auto", "lora", "ste"])
+@pytest.mark.parametrize("method", ["auto", "ceiling", "lora", "ste"])
 def test_each_method_learns_in_a_benchmark_run(method, benchmark, tmp_path):
     result = benchmark("tuning").tune("cpu", "sst2", method, 20, save_tiny("llama", tmp_path / "base"))
     assert (result["steps"], result["rows"], result["accuracy"]) == (20, 32, 1.0)
@@ -32,3 +32,10 @@ def test_a_suite_keeps_a_finished_run_and_does_not_repeat_it(benchmark, monkeypa
     assert moments["2"] == pytest.approx([3.45, 1], rel=0.02)  # the grid's spacing, 4.32, times the mean of |u|
     monkeypatch.setattr(harness.subprocess, "run", None)
     assert harness.Suite("").run("passes.direction_moments", method="qrge1", bits=[2]) == moments
+
+
+@pytest.mark.parametrize("method", ["forward pass", "probe", "LoRA, checkpointing"])
+def test_the_check_for_a_gpu_times_each_method(method, benchmark, tmp_path):
+    result = benchmark("gpu_check").measure("cpu", save_tiny("llama", tmp_path / "base"), "int4", method)
+    assert result["seconds"] > 0
+    assert result["peak"] > 2**20

@@ -10,7 +10,7 @@ from hf_quzo.estimators import Probe, ProbeConfig, Settings, Step, Unsupported
 from hf_quzo.estimators.probe import solving
 from hf_quzo.estimators.probe.passes import locate_scored
 from hf_quzo.estimators.probe.token_choice import make_plan
-from hf_quzo.estimators.probe.update import estimate
+from hf_quzo.estimators.probe.update import Layer, estimate
 from hf_quzo.quant.randomness import Stream
 
 STEP = Step(0, 0)
@@ -66,7 +66,9 @@ def test_the_scored_tokens_are_found_from_the_loss_alone():
     assert torch.equal(scored, (batch["labels"] != -100).roll(-1, 1))
 
 
-def estimates_and_gradient(copies, activations="float", rows=2, layer="layers.2.self_attn.o_proj", same_rows=False):
+def estimates_and_gradient(
+    copies, activations="float", rows=2, layer="layers.2.self_attn.o_proj", same_rows=False, earlier_steps=0
+):
     """At a layer's output, for the last token of each row, which acts on the loss through itself alone.
 
     Returns the three estimates as steps on that output, and the exact gradient there.
@@ -80,12 +82,15 @@ def estimates_and_gradient(copies, activations="float", rows=2, layer="layers.2.
         return -model(ids).logits[:, -1].log_softmax(1)[:, 7].mean()
 
     assert probe.check(loss, STEP)
+    for index in range(earlier_steps):
+        list(probe.updates([probe.measure(loss, Step(1, index))], Step(1, index), 1.0))
     seen, (target,) = probe.measure(loss, STEP), probe.layers
-    size = float(seen.sizes[0])
-    path = size * probe.state["direct"][target.name]
-    found = estimate([seen], [path], 1.0, 1.0, probe.config, target.device)
+    size, path = float(seen.sizes[0]), probe.state["direct"].get(target.name, 0.0)
+    jacobian = next(iter(probe.state.get("jacobians", {"none": torch.zeros(64, 64) if path else None}).values()))
+    found = estimate([seen], [Layer(target, "noise", size, path, jacobian)], 1.0, 1.0, probe.config)
     signs = probe.signs(target, STEP, found.own.shape[1]).float()
-    steps = {"own": found.own @ signs, "pooled": found.pooled @ signs, "direct": path * found.direct}
+    remembered = size * (path * found.direct + found.remembered.get("noise", 0))
+    steps = {"own": found.own @ signs, "pooled": found.pooled @ signs, "remembered": remembered}
     outputs = []
     target.module.register_forward_hook(lambda _, __, output: outputs.append(output.requires_grad_()))
     order = make_plan(locate_scored(probe.blocks, loss), STEP, copies, probe.config).learnt // ids.shape[1]
@@ -104,23 +109,48 @@ def test_the_own_estimate_converges_on_the_gradient_and_removes_the_loss_that_it
 
 
 def test_the_pooled_estimate_is_the_gradient_where_tokens_have_one_jacobian():
-    steps, true = estimates_and_gradient(256, same_rows=True)
+    steps, true = estimates_and_gradient(512, layer="layers.2.mlp.up_proj", same_rows=True)
     assert cosine(steps["pooled"], true) > 0.97
     assert float((steps["pooled"] * true).sum()) == pytest.approx(ProbeConfig.pooled_weight, rel=0.1)
 
 
-def test_the_direct_estimate_is_the_gradient_at_the_last_layer_and_only_near_it_below():
+def test_the_remembered_estimate_starts_as_the_gradient_at_the_last_layer():
     steps, true = estimates_and_gradient(16, rows=1, layer="layers.3.mlp.down_proj")
-    assert cosine(steps["direct"], true) > 0.999
-    assert float((steps["direct"] * true).sum()) == pytest.approx(ProbeConfig.direct_weight, rel=0.02)
-    steps, true = estimates_and_gradient(16, rows=1)
-    assert 0.5 < cosine(steps["direct"], true) < 0.99
+    assert cosine(steps["remembered"], true) > 0.999
+    assert float((steps["remembered"] * true).sum()) == pytest.approx(ProbeConfig.remembered_weight, rel=0.02)
 
 
-@pytest.mark.parametrize("kept", ["own_weight", "pooled_weight", "direct_weight"])
+def test_below_it_the_remembered_estimate_learns_the_gradient_from_steps_that_each_show_little():
+    (first, true), (later, _) = (estimates_and_gradient(2, rows=1, earlier_steps=count) for count in (0, 40))
+    assert 0.5 < cosine(first["remembered"], true) < 0.97
+    assert cosine(later["remembered"], true) > 0.99
+    assert float((later["remembered"] * true).sum()) == pytest.approx(ProbeConfig.remembered_weight, rel=0.1)
+
+
+def test_fewer_copies_are_run_once_the_jacobians_are_known(tmp_path):
+    trainer = trainer_for(tmp_path, max_steps=4)
+    assert trainer.estimator.copies == ProbeConfig.copies
+    trainer.train()
+    assert trainer.estimator.copies == ProbeConfig.late_copies
+
+
+def test_the_update_is_for_the_hardest_tokens_and_preserves_the_easy_ones():
+    model, batch = quantize(tiny_model()), tiny_batch()
+    probe = Probe(ProbeConfig(hardest=3, damping=1e-5, longest_input=100))
+    probe.attach(model.requires_grad_(False), Settings())
+    seen = probe.measure(lambda: model(**batch).loss, STEP)
+    change = list(probe.updates([seen], STEP, 1.0))[-1][1]
+    moved = (seen.inputs[-1].float() @ change.rows().T).norm(dim=1)
+    assert set((moved > 0.01 * moved.max()).nonzero()[:, 0].tolist()) == set(
+        seen.gradients.norm(dim=1).topk(3).indices.tolist()
+    )
+
+
+@pytest.mark.parametrize("kept", ["own_weight", "pooled_weight", "remembered_weight"])
 def test_each_estimate_alone_reaches_the_weights_and_lowers_the_loss(kept, tmp_path):
-    others = dict.fromkeys({"own_weight", "pooled_weight", "direct_weight"} - {kept}, 0.0)
-    assert gain(trainer_for(tmp_path, estimator=Probe(ProbeConfig(**others)))) > 0.2
+    others = dict.fromkeys({"own_weight", "pooled_weight", "remembered_weight"} - {kept}, 0.0)
+    layers = ["up_proj", "v_proj"] if kept == "pooled_weight" else None
+    assert gain(trainer_for(tmp_path, estimator=Probe(ProbeConfig(**others)), target_modules=layers)) > 0.2
 
 
 def test_two_threads_probing_two_models_with_one_config_do_not_affect_each_other():

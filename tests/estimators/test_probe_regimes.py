@@ -28,20 +28,20 @@ def tuned_blocks(model):
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])
-def test_text_is_learnt_in_two_thirds_of_the_blocks_and_all_of_it_is_rounded_in(weights, tmp_path):
+def test_text_is_learnt_in_half_of_the_blocks_and_all_of_it_is_rounded_in(weights, tmp_path):
     trainer = trainer_for(tmp_path, **text_run(weights=weights, max_steps=12))
     assert gain(trainer) > 0.3
-    assert tuned_blocks(trainer.model) == [2, 3, 4, 5]
+    assert tuned_blocks(trainer.model) == [3, 4, 5]
     assert all(layer.pending_left is None for layer in quantized_layers(trainer.model).values())
 
 
-def test_an_adapter_is_tuned_as_deep_for_text(tmp_path):
+def test_an_adapter_is_tuned_on_text(tmp_path):
     run = text_run()
     run["with_"]["peft_config"] = peft.LoraConfig(target_modules="all-linear")
     trainer = trained(tmp_path, **run)
     moved = [name for name, value in trainer.model.named_parameters() if "lora_B" in name and value.any()]
     assert trainer.estimator.name == "probe"
-    assert sorted({int(name.split(".")[4]) for name in moved}) == [2, 3, 4, 5]
+    assert sorted({int(name.split(".")[4]) for name in moved}) == [3, 4, 5]
 
 
 def test_a_head_that_scores_every_token_is_still_tuned(tmp_path):
@@ -83,10 +83,11 @@ def test_a_state_that_names_no_regime_keeps_the_layers_that_it_was_calibrated_on
     stored = dict(probe.state)
     probe.attach(model, Settings())
     assert probe.check(text_loss, Step(0, 0))
-    assert len(probe.layers) == 8
+    assert probe.config == PRESETS["text"]
     probe.adopt(stored)
     assert probe.check(text_loss, Step(0, 0))
     assert [target.name for target in probe.layers] == list(stored["gains"])
+    assert probe.config == PRESETS["labels"]
 
 
 @pytest.mark.parametrize("activations", ["float", "int8"])

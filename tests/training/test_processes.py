@@ -9,6 +9,7 @@ from runs import codes, gain, logged, same, trained, trainer_for
 from tiny import logits_of, tiny_model
 
 from hf_quzo import load_model, quantize
+from hf_quzo.modeling.adapters import fingerprint
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -66,3 +67,9 @@ def test_training_on_cuda_learns_and_reloads_exactly(estimator, weights, dtype, 
     assert gain(trainer) > 0.1
     trainer.save_model()
     assert torch.equal(logits_of(load_model(tmp_path)), logits_of(trainer.model.cpu()))
+
+
+@needs_cuda
+@pytest.mark.parametrize("weights", ["int8", "int4", "int2", "float8"])
+def test_cuda_quantizes_to_the_codes_that_a_cpu_does(weights):
+    assert fingerprint(quantize(tiny_model().cuda(), weights)) == fingerprint(quantize(tiny_model(), weights))

@@ -1,13 +1,16 @@
 """A model's stack of blocks, and the parts of a block."""
 
+import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-from hf_quzo.modeling.structure import top_stack_of, without_peft
+from hf_quzo.modeling.structure import replaced, top_stack_of, without_peft
 from hf_quzo.quant.linear import QuantLinear
 
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
@@ -48,6 +51,40 @@ def token_mixers(block: nn.Module) -> list[nn.Module]:
 
     inside = [module for module in block.modules() if module is not block and mixes(module)]
     return [module for module in inside if sum(map(mixes, module.modules())) == 1]
+
+
+def hidden_of(output: Any) -> Tensor:
+    """Some blocks return more than their hidden states."""
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def by_token(change: Callable[[Tensor], Tensor], shape: torch.Size, value: Any) -> Any:
+    """An argument of a block, with `change` applied to what goes by token, such as the rotary angles."""
+    if isinstance(value, tuple):
+        return tuple(by_token(change, shape, item) for item in value)
+    if isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[:2] in ((1, shape[1]), shape):
+        return change(value.expand(shape[0], *value.shape[1:]))
+    return value
+
+
+@dataclass
+class _Wrapped:
+    wrapper: Callable[..., Any]
+    forward: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        hidden, *rest = args or (kwargs.pop("hidden_states"),)
+        return self.wrapper(self.forward, hidden, *rest, **kwargs)
+
+
+def wrapping(
+    block: nn.Module, wrapper: Callable[..., Any], *, innermost: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """The block runs as `wrapper(forward, hidden, *args, **kwargs)`: around earlier wrappers, or else within them."""
+    owner: Any = block
+    while innermost and isinstance(owner.forward, _Wrapped):
+        owner = owner.forward
+    return replaced(owner, "forward", _Wrapped(wrapper, owner.forward))
 
 
 def _sublayers(block: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -43,15 +43,8 @@ def set_activations(model: nn.Module, activations: str | None) -> str:
             f"int8 activations need int8, int4 or int2 weights and layer widths that are multiples of {matmul.BLOCK}. "
             "Use activations='float' or another weight type."
         )
-    if activations == "auto":
-        activations = "int8" if eligible and all(map(_gains_from_int8, eligible)) else "float"
+    is_wide = bool(eligible) and all(layer.in_features >= NARROWEST_INT8_INPUT for layer in eligible)
     for layer in layers:
-        layer.int8_activations = activations == "int8"
-    return activations
-
-
-def _gains_from_int8(layer: QuantLinear) -> bool:
-    if layer.in_features < NARROWEST_INT8_INPUT or layer.codes.is_meta:
-        return False
-    with torch.autocast(layer.codes.device.type, enabled=False):
-        return layer.matrix.kernel is not None
+        layer.int8_activations, layer.follows_device = activations == "int8", activations == "auto" and is_wide
+        layer.choose_activations()
+    return "int8" if any(layer.int8_activations for layer in layers) else "float"

@@ -2,15 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.modeling.packing import computing_less
 from hf_quzo.modeling.structure import has_prompt, replaced, top_stack_of, without_peft
-from hf_quzo.quant.linear import skipping_padding
+from hf_quzo.modeling.vocabulary import is_divisible, logits_of, tiled_log_probs
 
 LOGITS_AT_ONCE = 2**21
 STATISTICS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
@@ -19,10 +20,40 @@ _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_star
 Head = Callable[[Tensor], Tensor]
 
 
-def logits_at(model: nn.Module, inputs: Mapping[str, Tensor], rows: Tensor, positions: Tensor) -> Tensor:
-    """The fp32 logits, (n, vocabulary), that the model outputs at each (row, position). Nothing is shifted."""
+def logits_at(
+    model: nn.Module, inputs: Mapping[str, Tensor], rows: Tensor, positions: Tensor, among: Tensor | None = None
+) -> Tensor:
+    """The fp32 logits, (n, vocabulary), that the model outputs at each (row, position). Nothing is shifted.
+
+    With `among`, which is (n, k) token ids, only those logits are computed and returned.
+    """
     hidden, head = hidden_and_head(model, inputs, rows, positions)
-    return head(hidden)
+    if among is None:
+        return head(hidden)
+    if (projection := _bare_projection(model, hidden, head)) is None:
+        logits = head(hidden)
+        return logits.gather(1, among.to(logits.device))
+    tokens, places = among.to(hidden.device).unique(return_inverse=True)
+    with torch.autocast(hidden.device.type, enabled=False):
+        return logits_of(projection, tokens, hidden).gather(1, places)
+
+
+def _bare_projection(model: nn.Module, hidden: Tensor, head: Head) -> Any:
+    """The output embedding, if that is all there is to the head: nothing before it, and no scale or cap after it."""
+    projection = without_peft(model).get_output_embeddings()
+    if not (len(hidden) and is_divisible(projection)):
+        return None
+    if torch.is_grad_enabled() and any(part.requires_grad for part in projection.parameters()):
+        return None
+    marks, seen = torch.linspace(-50, 50, projection.out_features, device=hidden.device), []
+
+    def stand_in(x: Tensor) -> Tensor:
+        seen.append(x)
+        return marks.clone().expand(*x.shape[:-1], -1)
+
+    with replaced_forward(projection, stand_in), torch.no_grad():
+        unchanged = torch.equal(head(hidden[:1])[0], marks)
+    return projection if unchanged and len(seen) == 1 and torch.equal(seen[0].flatten(), hidden[0]) else None
 
 
 def token_log_probs(
@@ -37,6 +68,18 @@ def chunked_log_probs(
     model: nn.Module, hidden: Tensor, head: Head, targets: Tensor, statistics: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities of `targets`, and with `statistics` a column for each of `STATISTICS`."""
+    if (projection := _bare_projection(model, hidden, head)) is None:
+        values, slopes, extras = _through_the_head(model, hidden, head, targets, statistics)
+    else:
+        with torch.autocast(hidden.device.type, enabled=False):
+            values, slopes, extras = tiled_log_probs(projection, hidden, targets, hidden.requires_grad, statistics)
+    return values if slopes is None else values + ((hidden - hidden.detach()) * slopes).sum(1), extras
+
+
+def _through_the_head(
+    model: nn.Module, hidden: Tensor, head: Head, targets: Tensor, statistics: bool
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """As `tiled_log_probs`, for any head, a few positions at a time."""
     inner = without_peft(model)
     chunk = max(16, LOGITS_AT_ONCE // inner.config.get_text_config().vocab_size)
     projection = inner.get_output_embeddings()
@@ -53,7 +96,7 @@ def chunked_log_probs(
             slopes[part], value = torch.autograd.grad(value.sum(), source)[0], value.detach()
         values[part], extras[part] = value, columns
         del value, columns
-    return values if slopes is None else values + ((hidden - hidden.detach()) * slopes).sum(1), extras
+    return values, slopes, extras
 
 
 def _score_chunk(logits: Tensor, targets: Tensor, statistics: bool) -> tuple[Tensor, Tensor | float]:
@@ -78,15 +121,16 @@ def hidden_and_head(
         raise QuZOError(f"{type(inner).__name__} has no separate body and head. Load it as a language model.")
     device = inner.get_input_embeddings().weight.device
     arguments: dict[str, Any] = {key: value.to(device) for key, value in inputs.items()}
+    saving = nullcontext() if two_stacks or has_prompt(model) else computing_less(model, dict(arguments))
     if "use_cache" in inspect.signature(body.forward).parameters:
         arguments["use_cache"] = False
-    padding, outputs = None if two_stacks or has_prompt(model) else arguments.get("attention_mask"), []
+    outputs = []
 
     def keep_from_the_head(_body: nn.Module, _inputs: Any, output: Any) -> Any:
         outputs.append(output)
         return type(output)(last_hidden_state=output.last_hidden_state[:, :0].detach())
 
-    with skipping_padding(body, padding), body.register_forward_hook(keep_from_the_head):
+    with saving, body.register_forward_hook(keep_from_the_head):
         model(**arguments)
     output = outputs.pop()
     length = next(arguments[name] for name in _TOKEN_ARGUMENTS if name in arguments).shape[1]

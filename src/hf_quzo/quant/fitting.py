@@ -1,5 +1,8 @@
 """From float weights to codes."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -27,6 +30,11 @@ def empty_codes(grid: Grid, shape: tuple[int, int], dtype: torch.dtype, device: 
 
 def fit_codes(weight: Tensor, grid: Grid, inputs: Tensor | None = None) -> Layout:
     """On one of quanto's grids, or Q8_0 or Q4_1. Given some of the layer's `inputs`, Q4_1's errors cancel on them."""
+    if inputs is None and not (weight.is_cpu or weight.is_meta):  # other devices round quotients and sums differently
+        made: Any = fit_codes(weight.cpu(), grid)
+        return replace(
+            made, **{name: part.to(weight.device) for name, part in vars(made).items() if torch.is_tensor(part)}
+        )
     if not grid.gguf_type:
         return Codes.from_float(weight, grid)
     codes = Blocks.empty(grid, (weight.shape[0], weight.shape[1]), None, weight.device)

@@ -50,6 +50,7 @@ class QuantLinear(nn.Linear):
         self.grid: Grid = codes.grid
         self.layout: Callable[..., Layout] = type(codes)
         self.int8_activations = False
+        self.follows_device = False  # whether that is chosen anew for each device
         self.real_tokens: tuple[torch.Size, Tensor] | None = None  # see `skipping_padding`
         self.tuned = False  # whether the codes differ from those of the checkpoint that the model is named after
         self.override: ProductOverride | None = None
@@ -84,6 +85,17 @@ class QuantLinear(nn.Linear):
     @property
     def rounds_activations(self) -> bool:
         return self.int8_activations and self.matrix.takes_int8_activations
+
+    def choose_activations(self) -> None:
+        """int8 where an integer kernel beats float arithmetic, unless the user has chosen."""
+        if self.follows_device and not self.codes.is_meta:
+            with torch.autocast(self.codes.device.type, enabled=False):
+                self.int8_activations = self.matrix.takes_int8_activations and self.matrix.kernel is not None
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "QuantLinear":
+        super()._apply(*args, **kwargs)
+        self.choose_activations()
+        return self
 
     @contextlib.contextmanager
     def overridden(self, product: ProductOverride) -> Iterator[None]:

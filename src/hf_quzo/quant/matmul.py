@@ -77,7 +77,7 @@ def int8_product(x: Tensor, codes: Layout, rows: Tensor | None = None) -> Tensor
 
 
 def _rounded_float_product(x: Tensor, codes: Layout, rows: Tensor | None) -> Tensor:
-    return float_product(round_activations(x), codes, rows)
+    return float_product(round_activations(x).to(compute_dtype(x)), codes, rows)
 
 
 def _candidates(device: torch.device) -> list[Kernel]:
@@ -116,7 +116,8 @@ def integer_kernel(device: torch.device, grid: Grid) -> Kernel | None:
     codes = Codes.from_float(weight, grid)
     exact = [kernel for kernel in candidates if _is_exact(kernel, x, codes)]
     if len(exact) < len(candidates):
-        logger.warning("An integer kernel fails or gives wrong sums on this %s and will not be used.", device.type)
+        instead = "another one is used" if exact else "products stay in the model's float type"
+        logger.warning("An integer kernel fails or gives wrong sums on this %s, so %s.", device.type, instead)
     if not exact:
         return None
     rival = x if device.type == "cpu" else x.bfloat16()

@@ -39,7 +39,7 @@ def _scores(model: Any, tokens: dict[str, Tensor], targets: Tensor, count: Any) 
     rows, positions = labelled.nonzero().T
     hidden, head = hidden_and_head(model, tokens, rows, positions)
     log_probs, statistics = chunked_log_probs(model, hidden, head, targets[labelled], statistics=True)
-    labelled = labelled.to(log_probs.device)
+    log_probs, statistics = log_probs.to(targets.device), statistics.to(targets.device)  # the head may be on another
 
     def in_place(values: Tensor) -> Tensor:
         return torch.zeros_like(labelled, dtype=values.dtype).masked_scatter(labelled, values)

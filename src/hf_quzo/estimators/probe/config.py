@@ -20,24 +20,29 @@ class ProbeConfig:
         depth: The fraction of the blocks that is tuned, from the top.
         pending_rank: The rank in which updates accumulate on a coarse grid.
         copies: Perturbed copies of each copied token.
+        late_copies: The same, once the Jacobians are known.
+        known_after: They count as known after this many copies for each unknown.
+        jacobian_prior: The copies for each unknown that their starting value is worth.
+        jacobian_memory: The copies for each unknown over which they are averaged, at most.
         epsilon: A perturbation's size, relative to the RMS of its layer's output.
         half_precision_epsilon: The same in half precision, where a smaller one is lost in rounding.
-        noise_groups: The layers that write to the residual stream form this many stretches, each with one ξ.
+        noise_groups: The layers that write to the residual stream form this many stretches, each with one ξ
+            and one Jacobian.
         calibration_tokens: The tokens on which each layer's sensitivity is measured, once.
         largest_gain: The most by which an insensitive layer's perturbation is enlarged.
-        weakest_direct_path: A layer that passes less of its output on unchanged gets no direct estimate.
-        max_learnt: The most scored tokens that an update is for.
+        weakest_direct_path: A layer that passes less of its output on unchanged is taken to pass none.
+        max_learnt: The most scored tokens that a step looks at.
+        hardest: How many of them, by the size of their gradient, the update is for.
         min_sources: The fewest tokens that are copied. Scarce ones are taken several times.
         max_sources: The most.
         tokens_per_source: Between those bounds, one token is copied for this many in the batch.
-        counts_padding: Whether that count includes what follows a row's last scored token.
-        anchors: Unscored tokens whose outputs the update should preserve.
+        anchors: Unscored tokens whose outputs the update should preserve. It preserves as many easy ones too.
         own_weight: The fraction of the target decrease in loss that the estimate from a token's own copies aims at.
-        pooled_weight: The same for the estimate from all the batch's copies.
-        direct_weight: The same for the estimate along the residual stream.
+        pooled_weight: The same for the estimate from all the batch's copies, in layers that have no Jacobian.
+        remembered_weight: The same for the estimate through the remembered Jacobians.
         longest_step: The limit on each estimate's step, relative to a layer's output, at a learning rate of 1.
-        step_grows_from: If set, that limit holds for a token with this many copies, and goes with their square root.
-        whitening: How much the strongest direction of the pooled and direct estimates is damped.
+        step_grows_from: If set, the own estimate has that limit at this many copies, and goes with their square root.
+        whitening: How much the strongest direction of the pooled and remembered estimates is damped.
         largest_response: Responses are clipped to this many times their median before they are pooled.
         damping: The ridge's λ for each effective direction of the gradients, relative to the inputs' size.
         extra_damping: A part of λ that does not grow with those directions.
@@ -60,32 +65,36 @@ class ProbeConfig:
 
     depth: float = 0.5
     pending_rank: int = 32
-    copies: int = 16
+    copies: int = 12
+    late_copies: int = 6
+    known_after: float = 2.0
+    jacobian_prior: float = 1.5
+    jacobian_memory: float = 16.0
     epsilon: float = 0.01
     half_precision_epsilon: float = 0.03
-    noise_groups: int = 2
+    noise_groups: int = 3
     calibration_tokens: int = 4
     largest_gain: float = 2.0
     weakest_direct_path: float = 0.3
 
-    max_learnt: int = 384
+    max_learnt: int = 640
+    hardest: int = 192
     min_sources: int = 16
     max_sources: int = 128
     tokens_per_source: int = 24
-    counts_padding: bool = True
     anchors: int = 64
 
     own_weight: float = 1.5
     pooled_weight: float = 0.3
-    direct_weight: float = 0.2
+    remembered_weight: float = 1.2
     longest_step: float = 0.06
-    step_grows_from: int | None = None
-    whitening: float = 3.0
+    step_grows_from: int | None = 12
+    whitening: float = 10.0
     largest_response: float = 1.5
 
     damping: float = 0.25
-    extra_damping: float = 0.0
-    damped_tokens: tuple[int, int] = (16, 128)
+    extra_damping: float = 0.3
+    damped_tokens: tuple[int, int] = (16, 64)
     centring: float = 0.7
     longest_input: float = 2.0
     few_rows: tuple[int, int] = (32, 1000)
@@ -100,7 +109,8 @@ class ProbeConfig:
     def __post_init__(self) -> None:
         if not 0 < self.depth <= 1:
             raise QuZOError(f"depth must be above 0 and at most 1, not {self.depth}.")
-        for name in ("copies", "epsilon", "max_learnt", "min_sources", "max_sources", "tokens_per_source", "damping"):
+        counts = ("copies", "late_copies", "max_learnt", "hardest", "min_sources", "max_sources", "tokens_per_source")
+        for name in (*counts, "epsilon", "damping"):
             if not getattr(self, name) > 0:
                 raise QuZOError(f"{name} must be above 0, not {getattr(self, name)}.")
 
@@ -131,19 +141,20 @@ class ProbeConfig:
 
 PRESETS = {
     "labels": ProbeConfig(),
-    # Many tokens pull many ways. What they have in common takes more copies to see, and can then bear longer steps.
-    "text": ProbeConfig(
-        depth=2 / 3,
-        max_learnt=256,
-        max_sources=256,
-        tokens_per_source=10,
-        counts_padding=False,
-        own_weight=4.0,
-        step_grows_from=16,
-        damping=0.75,
-        damped_tokens=(16, 64),
-    ),
+    # Among so many tokens few are copied, and a light damping would learn each one by heart.
+    "text": ProbeConfig(late_copies=4, own_weight=0.75, extra_damping=1.0),
     # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
-    "encoder": ProbeConfig(depth=0.75, longest_step=0.025, damping=0.1, few_rows_damping=10.0, few_rows_stretch=4.0),
+    "encoder": ProbeConfig(
+        depth=0.75,
+        copies=16,
+        late_copies=16,
+        remembered_weight=0.7,
+        longest_step=0.025,
+        step_grows_from=None,
+        damping=0.1,
+        extra_damping=0.0,
+        few_rows_damping=10.0,
+        few_rows_stretch=4.0,
+    ),
 }
 Regime, REGIMES = ProbeConfig, PRESETS  # as they were first released

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from hf_quzo.modeling.attention import attending_with, own_attention, visible_keys
+from hf_quzo.modeling.blocks import by_token
 
 KEYS_AT_ONCE = 1024
 
@@ -41,15 +42,13 @@ class SharedKeys:
         return attending_with(self.modules, partial(self._attend, part))
 
     def argument(self, value: Any, part: slice) -> Any:
-        """What goes by token, such as the rotary angles, is the original's."""
-        if isinstance(value, tuple):
-            return tuple(self.argument(item, part) for item in value)
-        batch, length = self.shape
-        if isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[:2] in ((1, length), (batch, length)):
-            rows, positions = self.rows[part].to(value.device), self.positions[part].to(value.device)
-            picked = value.expand(batch, *value.shape[1:])[rows, positions]
-            return picked[:, None].expand(-1, self.width, *value.shape[2:])
-        return None if isinstance(value, Cache) else value
+        """What goes by token is the original's."""
+
+        def originals(values: Tensor) -> Tensor:
+            picked = values[self.rows[part].to(values.device), self.positions[part].to(values.device)]
+            return picked[:, None].expand(-1, self.width, *values.shape[2:])
+
+        return None if isinstance(value, Cache) else by_token(originals, self.shape, value)
 
     def _record(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
         rows, positions = self.rows.to(key.device), self.positions.to(key.device)

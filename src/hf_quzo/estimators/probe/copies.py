@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from hf_quzo.estimators.base import Unsupported
 from hf_quzo.estimators.probe.context import Context, FixedMixing, SharedKeys
-from hf_quzo.estimators.probe.passes import hidden_of
 from hf_quzo.modeling.attention import attention_modules, real_tokens
-from hf_quzo.modeling.blocks import residual_writers, token_mixers
+from hf_quzo.modeling.blocks import hidden_of, residual_writers, token_mixers
 from hf_quzo.quant.linear import QuantLinear, quantized_layers, skipping_padding
 
 COPIES_AT_ONCE = 512  # or three quarters of the batch's tokens, so that copies never set the peak of memory
@@ -26,7 +25,7 @@ class Copies:
     def __init__(self, sources: Tensor, count: int, first_block: int, blocks: nn.ModuleList) -> None:
         """`sources` are indices into the flattened batch."""
         self.sources, self.width, self.first_block, self.blocks = sources, count + 1, first_block, blocks
-        self.recording = False  # whether an upper block is computing the real tokens
+        self.recording: nn.Module | None = None  # the upper block that is computing the real tokens
         self.running = False  # whether it is computing the copies
         self.part = slice(None)  # the tokens whose copies those are
         self.real = torch.empty(0, dtype=torch.bool)  # (batch, tokens): not padding
@@ -41,12 +40,12 @@ class Copies:
         block, done = self.blocks[index], []
         context = self._context(block, hidden)
         with context.recording():
-            self.recording = True
+            self.recording = block
             output = forward(hidden, *args, **kwargs)
-            self.recording = False
+            self.recording = None
         at_once = math.ceil(max(COPIES_AT_ONCE, 0.75 * hidden.shape[:2].numel()) / self.width)
         for part in (slice(start, start + at_once) for start in range(0, len(self.sources), at_once)):
-            with self._running(part), context.replaying(part), skipping_padding(block, None):
+            with self._running(part), context.replaying(part), self._rounding_differences(block):
                 options = {name: context.argument(value, part) for name, value in kwargs.items()}
                 done.append(
                     hidden_of(forward(self.hidden[part], *(context.argument(a, part) for a in args), **options))
@@ -64,11 +63,11 @@ class Copies:
         return FixedMixing(mixers, list(writers), self.sources, self.width)
 
     @contextlib.contextmanager
-    def rounding_differences(self) -> Iterator[None]:
+    def _rounding_differences(self, block: nn.Module) -> Iterator[None]:
         """Rounding each copy's activations on its own would drown its perturbation: y_copy = y + W·Q(x_copy − x)."""
 
         def product(layer: QuantLinear, x: Tensor, rows: Tensor | None) -> Tensor:
-            if not self.running or len(x) != len(self.sources[self.part]) * self.width:
+            if len(x) != len(self.sources[self.part]) * self.width:
                 return layer.product(x, rows)
             copies = x.view(-1, self.width, x.shape[1])
             differences = copies - copies[:, :1]
@@ -78,7 +77,8 @@ class Copies:
             return y.flatten(0, 1)
 
         with contextlib.ExitStack() as stack:
-            for layer in quantized_layers(self.blocks[self.first_block :]).values():
+            stack.enter_context(skipping_padding(block, None))
+            for layer in quantized_layers(block).values():
                 if layer.rounds_activations:
                     stack.enter_context(layer.overridden(partial(product, layer)))
             yield

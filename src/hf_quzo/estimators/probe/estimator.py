@@ -1,6 +1,6 @@
 """Puts a probing pass and the step that follows from it behind the `Estimator` interface."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import Estimator, Loss, Measured, Step, Unsupported, register
+from hf_quzo.estimators.probe import jacobian
 from hf_quzo.estimators.probe.config import PRESETS, TEXT_TOKENS_A_ROW, ProbeConfig
 from hf_quzo.estimators.probe.head import head_changes
 from hf_quzo.estimators.probe.measure import Noise, Observation, observe
 from hf_quzo.estimators.probe.passes import locate_scored
-from hf_quzo.estimators.probe.solving import TINY
+from hf_quzo.estimators.probe.solving import TINY, joined
 from hf_quzo.estimators.probe.token_choice import Plan, make_plan
 from hf_quzo.estimators.probe.tuned_layers import head_targets, probed_targets
 from hf_quzo.estimators.probe.update import Layer, estimate, layer_changes
@@ -72,7 +73,6 @@ class Probe(Estimator):
         self.config = self.regime = config = (self._given or PRESETS[name]).for_rows(self.settings.train_rows)
         usual_epsilon = config.half_precision_epsilon if self._half_precision else config.epsilon
         self.epsilon = self.settings.perturbation_scale or usual_epsilon
-        self.copies = self.settings.num_perturbations or config.copies
         writers = [target.name for target in self._layers_in[name] if target.module in self._writers]
         self._noise_of = {name: f"segment {i * config.noise_groups // len(writers)}" for i, name in enumerate(writers)}
         return self._layers_in[name] + self._heads
@@ -80,6 +80,14 @@ class Probe(Estimator):
     @property
     def layers(self) -> list[Target]:
         return [target for target in self.targets if target not in self._heads]
+
+    @property
+    def copies(self) -> int:
+        config = self.config
+        is_settled = jacobian.is_known(self.state, config) and all(t.name in self._noise_of for t in self.layers)
+        return self.settings.num_perturbations or min(
+            config.copies, config.late_copies if is_settled else config.copies
+        )
 
     def check_learning_rate(self, learning_rate: float) -> None:
         if 0 < learning_rate < SMALLEST_RATE:
@@ -165,9 +173,10 @@ class Probe(Estimator):
             return
         decrease = learning_rate * abs(sum(float(part.loss) for part in measurements))
         if layers := self._described_layers(parts):
-            direct, device = [layer.direct for layer in layers], layers[-1].target.device
-            found = estimate(parts, direct, decrease, learning_rate, self.config, device)
-            yield from layer_changes(layers, parts, found, partial(self._all_signs, parts, step), self.config)
+            signs = partial(self._all_signs, parts, step)
+            self._learn_jacobians(layers, parts, signs)
+            found = estimate(parts, layers, decrease, learning_rate, self.config)
+            yield from layer_changes(layers, parts, found, signs, self.config)
         heads = list(self._head_layers().values())
         for index, targets in enumerate(heads):
             samples, last = [part.heads[index] for part in parts], targets is heads[-1]
@@ -176,9 +185,24 @@ class Probe(Estimator):
     def _described_layers(self, parts: list[Observation]) -> list[Layer]:
         sizes, paths = torch.stack([part.sizes for part in parts]).mean(0).tolist(), self.state.get("direct", {})
         return [
-            Layer(target, self._noise_of.get(target.name, target.name), size, size * paths.get(target.name, 0.0))
+            Layer(target, self._noise_of.get(target.name, target.name), size, paths.get(target.name, 0.0))
             for target, size in zip(self.layers, sizes, strict=True)
         ]
+
+    def _learn_jacobians(
+        self, layers: list[Layer], parts: list[Observation], signs: Callable[[Target], Tensor]
+    ) -> None:
+        """And give each layer that writes to the residual stream that of its stretch."""
+        device, stretches = layers[-1].target.device, dict[str, jacobian.Stretch]()
+        writers = [layer for layer in layers if layer.target.name in self._noise_of and layer.size]
+        for name in dict.fromkeys(layer.noise for layer in writers):
+            own = [layer for layer in writers if layer.noise == name]
+            size, direct = sum(layer.size for layer in own), sum(layer.size * layer.path for layer in own)
+            stretches[name] = jacobian.Stretch(signs(own[0].target).to(device), size, direct)
+        if stretches:
+            jacobian.learn(self.state, joined([part.responses for part in parts], device), stretches, self.config)
+        for layer in writers:
+            layer.jacobian = self.state["jacobians"][layer.noise]
 
     def _all_signs(self, parts: list[Observation], step: Step, target: Target) -> Tensor:
         shards = ((replace(step, shard=part.shard), part.responses[..., 0].numel()) for part in parts)

@@ -14,6 +14,7 @@ from hf_quzo.estimators.base import Loss, Measured, Unsupported
 from hf_quzo.estimators.probe.copies import Copies
 from hf_quzo.estimators.probe.passes import gradients, taken_over
 from hf_quzo.estimators.probe.token_choice import Plan
+from hf_quzo.modeling.packing import Packing, packing_of
 
 # (index of a layer, some of the copied tokens) to ε·ξ for their copies
 Noise = Callable[[int, slice], Tensor]
@@ -61,7 +62,6 @@ def observe(
 
     with contextlib.ExitStack() as stack:
         leaves = stack.enter_context(taken_over(blocks, copies.run_block))
-        stack.enter_context(copies.rounding_differences())
         for index, layer in enumerate(layers):
             stack.enter_context(layer.register_forward_hook(partial(watcher.after_layer, index)))
         for head in heads:
@@ -107,13 +107,14 @@ class _Watcher:
             if index not in self.sizes:  # the first part of the copies sets it for the others
                 self.sizes[index] = output[:, 0].float().square().mean(1).sort().values[len(output) // 2].sqrt()
             output[:, 1:].addcmul_(self.noise(index, self.copies.part), self.sizes[index])
-        elif self.copies.recording:
-            self._sample(index, arguments[0])
+        elif self.copies.recording is not None:
+            self._sample(index, arguments[0], packing_of(self.copies.recording))
 
-    def _sample(self, index: int, x: Tensor) -> None:
-        if x.shape[:-1].numel() != self.plan.scored.numel():
+    def _sample(self, index: int, x: Tensor, packing: Packing | None) -> None:
+        if x.shape[:-1].numel() != (self.plan.scored if packing is None else packing.kept).numel():
             raise Unsupported("some tuned layers do not see every token")
         if self._latest[0] != index - 1 or self._latest[1]() is not x:
             self._sampled = self.plan.sampled(self.copies.real) if self._sampled is None else self._sampled
-            self.inputs[index] = x.flatten(0, -2)[self._sampled.to(x.device)].bfloat16()
+            tokens = self._sampled if packing is None else packing.place.flatten()[self._sampled]
+            self.inputs[index] = x.flatten(0, -2).index_select(0, tokens.to(x.device)).bfloat16()
         self._latest = (index, weakref.ref(x))

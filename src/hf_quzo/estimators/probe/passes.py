@@ -9,16 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.estimators.base import BatchLoss, Loss, Unsupported
-from hf_quzo.modeling.structure import replaced
+from hf_quzo.modeling.blocks import hidden_of, wrapping
 from hf_quzo.quant.randomness import Stream
 
 # (index of the block, its own forward, hidden states, *its other arguments) to hidden states
 BlockRunner = Callable[..., Any]
-
-
-def hidden_of(output: Any) -> Tensor:
-    """Some blocks return more than their hidden states."""
-    return output if isinstance(output, Tensor) else output[0]
 
 
 @contextlib.contextmanager
@@ -29,16 +24,15 @@ def taken_over(blocks: nn.ModuleList, run: BlockRunner) -> Iterator[list[Tensor]
     """
     leaves: list[Tensor] = []
 
-    def forward(index: int, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def forward(index: int, own: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return own(*args, **kwargs)
+            return own(hidden, *args, **kwargs)
         if leaves:
             raise Unsupported("the loss runs the model more than once")
         if kwargs.get("output_hidden_states") or kwargs.get("output_attentions"):
             raise Unsupported("the loss reads the model's inner states")
-        hidden, *rest = args or (kwargs.pop("hidden_states"),)
         with torch.no_grad():
-            output = run(index, own, hidden, *rest, **kwargs)
+            output = run(index, own, hidden, *args, **kwargs)
         if index == len(blocks) - 1:
             leaves.append(hidden_of(output).detach().requires_grad_())
             return leaves[0] if isinstance(output, Tensor) else (leaves[0], *output[1:])
@@ -46,7 +40,7 @@ def taken_over(blocks: nn.ModuleList, run: BlockRunner) -> Iterator[list[Tensor]
 
     with contextlib.ExitStack() as stack:
         for index, block in enumerate(blocks):
-            stack.enter_context(replaced(block, "forward", partial(forward, index, block.forward)))
+            stack.enter_context(wrapping(block, partial(forward, index)))
         stack.enter_context(torch.enable_grad())
         yield leaves
 

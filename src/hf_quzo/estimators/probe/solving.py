@@ -31,10 +31,13 @@ def pooled_slopes(gradients: Tensor, responses: Tensor, largest: float = ProbeCo
 
     μ = δ·(h_copy − mean of all copies) / ε, with each source's responses clipped to `largest` times the median.
     """
-    centred = responses - responses.mean((0, 1))
-    sizes = torch.linalg.vector_norm(centred, dim=(1, 2), keepdim=True)
-    centred *= (largest * sizes.flatten().sort().values[len(sizes) // 2] / (sizes + TINY)).clamp(max=1)
-    return gradients @ centred.flatten(0, 1).T
+    return gradients @ clipped(responses - responses.mean((0, 1)), largest).flatten(0, 1).T
+
+
+def clipped(responses: Tensor, largest: float) -> Tensor:
+    """A few tokens answer far more strongly than the rest, and would make up most of any mean."""
+    sizes = torch.linalg.vector_norm(responses, dim=(1, 2), keepdim=True)
+    return responses * (largest * sizes.flatten().sort().values[len(sizes) // 2] / (sizes + TINY)).clamp(max=1)
 
 
 def flattened(slopes: Tensor, whitening: float = ProbeConfig.whitening) -> tuple[Tensor, float, float]:
@@ -62,8 +65,8 @@ def ridge(
     x = inputs * (longest * norms[:learnt, 0].sort().values[learnt // 2] / (norms + TINY)).clamp(max=1)
     gram = x @ x.T
     square = float(gram.diagonal().mean()) + TINY
-    variance = float(x[:learnt].var(0).sum()) if learnt > 1 else square
+    among = gram[:learnt, :learnt]
+    variance = max(0.0, float(among.trace() - among.sum() / learnt)) / (learnt - 1) if learnt > 1 else square
     gram.diagonal().add_(damping * square * (variance / square + LEAST_VARIANCE) ** centring)
     factor = torch.linalg.cholesky(for_solving(gram).double())
-    wanted = torch.eye(len(x), learnt, device=factor.device, dtype=torch.float64)
-    return torch.cholesky_solve(wanted, factor).T.float().to(x.device) @ x, x
+    return torch.cholesky_inverse(factor)[:learnt].float().to(x.device) @ x, x

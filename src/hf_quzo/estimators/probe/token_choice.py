@@ -16,7 +16,7 @@ class Plan:
     """Tokens are indices into the flattened batch."""
 
     scored: Tensor  # a (batch, tokens) mask of all that enter the loss
-    learnt: Tensor  # those among them that the update is for
+    learnt: Tensor  # those among them that the step looks at
     owners: Tensor  # for each token that is copied, its place in `learnt`; a place may come several times
     copies: int  # of each such token
     anchors: int  # how many unscored tokens the update should leave alone
@@ -45,6 +45,6 @@ def make_plan(scored: Tensor, step: Step, copies: int, config: ProbeConfig) -> P
     tokens = scored.flatten().nonzero()[:, 0]
     tokens = tokens[stream.permutation(len(tokens))]
     learnt = tokens[rank[tokens].argsort(stable=True)][: per_shard(config.max_learnt)]
-    size = scored.numel() if config.counts_padding else int(scored.flip(1).cumsum(1).count_nonzero())
+    size = int(scored.flip(1).cumsum(1).count_nonzero())  # up to each row's last scored token
     count = min(max(size // config.tokens_per_source, per_shard(config.min_sources)), per_shard(config.max_sources))
     return Plan(scored, learnt, torch.arange(count) % len(learnt), copies, per_shard(config.anchors), stream)

@@ -14,61 +14,76 @@ from hf_quzo.estimators.targets import LowRank, Target
 
 
 @dataclass
-class Estimates:
-    """The three estimates, each already scaled to the step that it should make."""
-
-    own: Tensor  # (tokens, copies): how much of each copy's ξ a token takes
-    pooled: Tensor  # the same
-    direct: Tensor  # (tokens, features): a token's step along the residual stream, for a direct path of 1
-    directions: float  # the effective rank of the tokens' gradients
-
-
-@dataclass
 class Layer:
     """What the update needs to know of a tuned layer."""
 
     target: Target
     noise: str  # layers with the same name have the same ξ
     size: float  # of its perturbation, over ε
-    direct: float  # how much of that reaches the last block unchanged
+    path: float  # the part of its output that reaches the last block unchanged
+    jacobian: Tensor | None = None  # K, for the rest, if the layer writes to the residual stream
+
+
+@dataclass
+class Estimates:
+    """The three estimates at the hardest tokens, each already scaled to the step that it should make."""
+
+    tokens: Tensor  # those tokens, among the learnt ones of all shards
+    own: Tensor  # (tokens, copies): how much of each copy's ξ a token takes
+    pooled: Tensor  # the same, in the layers that have no K
+    direct: Tensor  # (tokens, features): a token's step along the residual stream, for a path of 1
+    remembered: dict[str, Tensor]  # that step times Kᵀ, by the name of the noise
+    directions: float  # the effective rank of the tokens' gradients
 
 
 def estimate(
-    parts: list[Observation],
-    direct: list[float],
-    decrease: float,
-    rate: float,
-    config: ProbeConfig,
-    device: torch.device,
+    parts: list[Observation], layers: list[Layer], decrease: float, rate: float, config: ProbeConfig
 ) -> Estimates:
     """Give each estimate s a Polyak step: s · min(weight · decrease · coverage / curvature, rate · limit / length).
 
-    `decrease` is the rate times the loss, and an estimate's coverage is its tokens' part of Σ‖δ‖².
+    `decrease` is the rate times the loss, and an estimate's coverage is its tokens' part of Σ‖δ‖². A step along
+    one direction overshoots soonest, so the remembered estimate's weight goes with the square root of their number.
     """
+    device = layers[-1].target.device
     gradients = solving.joined([part.gradients for part in parts], device)
     responses = solving.joined([part.responses for part in parts], device)
     starts = torch.tensor([0] + [len(part.gradients) for part in parts]).cumsum(0)
     owners = solving.joined([start + part.owners for start, part in zip(starts, parts, strict=False)], device)
     energy = sum(float(part.energy) for part in parts)
+    tokens = gradients.norm(dim=1).argsort(descending=True, stable=True)[: config.hardest].sort().values
     slopes, copies = solving.own_slopes(gradients, responses, owners)
-    limit = rate * config.step_limit(float(copies.sum() / copies.count_nonzero()))
+    own_limit = config.step_limit(float(copies.sum() / copies.count_nonzero()))
+    gradients, slopes, copies = gradients[tokens], slopes[tokens], copies[tokens]
 
-    def scaled(step: Tensor, weight: float, tokens: Tensor, curvature: float, length: float) -> Tensor:
-        coverage = float(tokens.square().sum()) / energy
-        return step * min(weight * decrease * coverage / (curvature + solving.TINY), limit / (length + solving.TINY))
+    def factor(
+        weight: float, covered: Tensor, curvature: float, length: float, limit: float = config.longest_step
+    ) -> float:
+        coverage = float(covered.square().sum()) / energy
+        wanted = weight * decrease * coverage / (abs(curvature) + solving.TINY)
+        return min(wanted, rate * limit / (length + solving.TINY))
 
-    means = slopes / copies.clamp(min=1)[:, None]
-    length = float(means.norm()) / math.sqrt(int(copies.count_nonzero()))
-    own = scaled(means, config.own_weight, gradients[copies > 0], float((slopes * means).sum()), length)
+    own = slopes / copies.clamp(min=1)[:, None]
+    length = float(own.norm()) / math.sqrt(max(1, int(copies.count_nonzero())))
+    own *= factor(config.own_weight, gradients[copies > 0], float((slopes * own).sum()), length, own_limit)
 
-    pooled = solving.pooled_slopes(gradients, responses, config.largest_response)
-    pooled, curvature, directions = solving.flattened(pooled, config.whitening)
-    pooled = scaled(pooled, config.pooled_weight, gradients, curvature, float(pooled.norm()) / math.sqrt(len(pooled)))
+    pooled = torch.zeros_like(own)
+    if any(layer.jacobian is None for layer in layers):
+        pooled = solving.pooled_slopes(gradients, responses, config.largest_response)
+        pooled, curvature, _ = solving.flattened(pooled, config.whitening)
+        pooled *= factor(config.pooled_weight, gradients, curvature, float(pooled.norm()) / math.sqrt(len(pooled)))
 
-    along, curvature, _ = solving.flattened(gradients, config.whitening)
-    reach = sum(size**2 for size in direct)
-    length = float(along.square().mean().sqrt()) * math.sqrt(reach / len(direct))
-    return Estimates(own, pooled, scaled(along, config.direct_weight, gradients, curvature * reach, length), directions)
+    along, strongest, directions = solving.flattened(gradients, config.whitening)
+    spread = float((along * gradients).sum()) / (strongest + solving.TINY)
+    both = torch.stack([along, gradients])
+    jacobians = {layer.noise: layer.jacobian for layer in layers if layer.jacobian is not None}
+    through = {name: both @ jacobian.T for name, jacobian in jacobians.items()}
+    curvature = square = 0.0
+    for layer in (layer for layer in layers if layer.noise in through):
+        step, gradient = through[layer.noise].add(both, alpha=layer.path).mul_(layer.size).flatten(1)
+        curvature, square = curvature + float(step @ gradient), square + float(step @ step) / len(step)
+    scale = factor(config.remembered_weight * math.sqrt(spread), gradients, curvature, math.sqrt(square / len(layers)))
+    remembered = {name: scale * part[0] for name, part in through.items()}
+    return Estimates(tokens, own, pooled, scale * along, remembered, directions)
 
 
 def layer_changes(
@@ -78,22 +93,30 @@ def layer_changes(
     signs: Callable[[Target], Tensor],
     config: ProbeConfig,
 ) -> Iterator[tuple[Target, LowRank]]:
-    """ΔW = −σ·gᵀV, where g = (own + pooled)·ξ + direct path · direct, and V comes from `solving.ridge`."""
-    mixing, tokens = found.own + found.pooled, len(found.own)
+    """ΔW = −σ·gᵀV, where V comes from `solving.ridge`.
+
+    g = own·ξ + σ·direct·(path + Kᵀ) in a layer that writes to the residual stream, and (own + pooled)·ξ in any other.
+    """
+    tokens, rows = len(found.tokens), _rows(parts, found.tokens.cpu(), config.anchors)
     damping, noise, mixed = config.ridge_damping(tokens, found.directions), None, torch.empty(0)
     for index, layer in enumerate(layers):
-        device = layer.target.device
+        device, writes = layer.target.device, layer.noise in found.remembered
         if noise != (noise := layer.noise):
-            mixed = mixing.to(device) @ signs(layer.target)
-        gradient = mixed.to(device) + layer.direct * found.direct.to(device) if layer.direct else mixed.to(device)
+            mixed = (found.own if writes else found.own + found.pooled).to(device) @ signs(layer.target)
+        gradient = mixed.to(device)
+        if writes:
+            steady = found.remembered[layer.noise].add(found.direct, alpha=layer.path)
+            gradient = gradient.add(steady.to(device), alpha=layer.size)
         if parts[0].inputs[index] is not None:  # otherwise it has the same inputs as the layer before
-            solved = solving.ridge(
-                _inputs(parts, index, device), tokens, damping, config.centring, config.longest_input
-            )
+            inputs = solving.joined([torch.as_tensor(part.inputs[index]) for part in parts], device)[rows].float()
+            solved = solving.ridge(inputs, tokens, damping, config.centring, config.longest_input)
         yield layer.target, LowRank(-layer.size * gradient.T, *solved)
 
 
-def _inputs(parts: list[Observation], layer: int, device: torch.device) -> Tensor:
-    """Every shard's learnt tokens, and then every shard's anchors."""
-    halves = [torch.as_tensor(p.inputs[layer], device=device).tensor_split([len(p.gradients)]) for p in parts]
-    return torch.cat([learnt for learnt, _ in halves] + [anchors for _, anchors in halves]).float()
+def _rows(parts: list[Observation], hardest: Tensor, most_easy: int) -> Tensor:
+    """Among all shards' inputs: the hardest tokens, and then those to preserve, which are easier ones and anchors."""
+    sampled = (torch.arange(len(torch.as_tensor(part.inputs[0]))) < len(part.gradients) for part in parts)
+    is_learnt = torch.cat(list(sampled))
+    learnt, anchors = is_learnt.nonzero()[:, 0], (~is_learnt).nonzero()[:, 0]
+    easy = learnt[~torch.isin(learnt, learnt[hardest])]
+    return torch.cat([learnt[hardest], easy[:: math.ceil((len(easy) + 1) / (most_easy + 1))], anchors])

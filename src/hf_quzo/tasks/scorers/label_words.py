@@ -96,5 +96,5 @@ class LabelWordScorer(Scorer):
 
     def _branch_log_probs(self, model: Any, batch: Batch) -> Tensor:
         branches = batch["branches"]
-        logits = logits_at(model, *scored_tokens(batch)).gather(1, branches.clamp(min=0))
+        logits = logits_at(model, *scored_tokens(batch), branches.clamp(min=0))
         return logits.masked_fill(branches == _NO_BRANCH, -math.inf).log_softmax(1)

@@ -63,7 +63,8 @@ class QuestionScorer(Scorer):
         return self._pack([row.sequence for row in rows if row.sequence])
 
     def _log_probs(self, model: Any, batch: Batch) -> Tensor:
-        return logits_at(model, *scored_tokens(batch))[:, self._choices].log_softmax(1)
+        choices = torch.tensor(self._choices).expand(len(batch["rows"]), -1)
+        return logits_at(model, *scored_tokens(batch), choices).log_softmax(1)
 
 
 class MultiLabelScorer(QuestionScorer):

@@ -1,0 +1,97 @@
+"""Runs each block on a batch's distinct tokens alone: no padding, and a start that rows share only once.
+
+In a causal model a token's state depends on nothing after it, so a template, a system prompt or a question under
+several options gives the same states in every row. Attention still sees whole rows, so the results are the same.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quzo.modeling.attention import attending_with, attention_modules, own_attention
+from hf_quzo.modeling.blocks import by_token, find_blocks, hidden_of, wrapping
+from hf_quzo.modeling.structure import body_of, replaced, without_peft
+from hf_quzo.quant.linear import QuantLinear, skipping_padding
+
+# Those whose blocks are known to treat each token alone, outside the attention function. Others only skip padding.
+CAUSAL_FAMILIES = (
+    *("llama", "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "granite", "phi3"),
+    *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox"),
+)
+ENCODER_FAMILIES = ("bert", "roberta", "xlm-roberta")
+
+
+@dataclass
+class Packing:
+    kept: Tensor  # the distinct tokens, as indices into the flattened batch
+    place: Tensor  # (batch, tokens): which of those stands for each. Padding takes any.
+
+    def pack(self, values: Tensor) -> Tensor:
+        """From (batch, tokens, ...) to (1, distinct tokens, ...)."""
+        return values.flatten(0, 1).index_select(0, self.kept.to(values.device))[None]
+
+    def unpack(self, values: Tensor) -> Tensor:
+        return values[0].index_select(0, self.place.flatten().to(values.device)).unflatten(0, self.place.shape)
+
+
+def find_packing(inputs: Mapping[str, Tensor], causal: bool) -> Packing:
+    """Two tokens of a causal model are the same if all its inputs are, up to and including them."""
+    ids = inputs["input_ids"].cpu()
+    real = inputs.get("attention_mask", torch.ones_like(ids)).cpu().bool().flatten()
+    same_as = torch.arange(ids.numel()).view(ids.shape)
+    if causal:
+        tokens = torch.stack([part.cpu().long().expand(ids.shape) for part in inputs.values()], 2)
+        order = tokens.flatten(1).unique(dim=0, return_inverse=True)[1].argsort(stable=True)
+        differs = (tokens[order] != tokens[order.roll(1)]).any(2).cumsum(1).bool()  # from the row before, once sorted
+        leader = (differs * torch.arange(len(ids))[:, None]).cummax(0).values
+        same_as[order] = same_as[order].gather(0, leader)
+    is_kept = real & (same_as.flatten() == torch.arange(ids.numel()))
+    return Packing(is_kept.nonzero()[:, 0], (is_kept.cumsum(0) - 1).clamp(min=0)[same_as])
+
+
+def packing_of(block: nn.Module) -> Packing | None:
+    """That of the tokens which the block's layers are seeing now."""
+    return vars(block).get("packing")
+
+
+@contextlib.contextmanager
+def computing_less(model: nn.Module, inputs: Mapping[str, Tensor]) -> Iterator[None]:
+    """For one pass over these inputs. Outputs at padding are not meaningful."""
+    config, mask = without_peft(model).config, inputs.get("attention_mask")
+    causal = config.model_type in CAUSAL_FAMILIES and not getattr(config, "use_bidirectional_attention", False)
+    is_known = (causal or config.model_type in ENCODER_FAMILIES) and config._attn_implementation in ("sdpa", "eager")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(skipping_padding(body_of(model), mask))
+        if is_known and "input_ids" in inputs and all(part.ndim == 2 for part in inputs.values()):
+            packing = find_packing(inputs, causal and getattr(config, "is_causal", True))
+            for block in (find_blocks(model) or ()) if 0 < len(packing.kept) < packing.place.numel() else ():
+                stack.enter_context(wrapping(block, partial(_run_packed, block, packing), innermost=True))
+        yield
+
+
+def _run_packed(
+    block: nn.Module, packing: Packing, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if hidden.shape[:2] != packing.place.shape or _needs_every_token(block):
+        return forward(hidden, *args, **kwargs)
+    packed = partial(by_token, packing.pack, packing.place.shape)
+    with attending_with(attention_modules(block), partial(_attend, packing)), replaced(block, "packing", packing):
+        output = forward(packing.pack(hidden), *map(packed, args), **{key: packed(v) for key, v in kwargs.items()})
+    whole = packing.unpack(hidden_of(output))
+    return whole if isinstance(output, Tensor) else (whole, *output[1:])
+
+
+def _needs_every_token(block: nn.Module) -> bool:
+    """In training, dropout sets equal tokens apart and checkpointing runs the block again later. An estimator may
+    perturb each row in its own way."""
+    return block.training or any(isinstance(part, QuantLinear) and part.override for part in block.modules())
+
+
+def _attend(packing: Packing, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    rows = (packing.unpack(part.transpose(1, 2)).transpose(1, 2) for part in (query, key, value))
+    return packing.pack(own_attention(module)(module, *rows, *args, **kwargs)[0]), None

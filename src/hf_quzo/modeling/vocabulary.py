@@ -1,0 +1,66 @@
+"""A plain linear head, a few of its rows at a time: the logits of the whole vocabulary never exist."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quzo.quant.layouts.blocks import Blocks
+from hf_quzo.quant.matmul import compute_dtype
+
+LOGITS_IN_A_TILE, DEVICE_FACTOR = 2**19, 32
+NEGLIGIBLE = 3e-4  # a token that is less likely at every position enters the gradient through its tile's mean
+
+
+def is_divisible(projection: Any) -> bool:
+    """Whether rows can be read from it directly. A hook or a wrapper would be passed by."""
+    is_plain = type(projection) is nn.Linear or isinstance(getattr(projection, "matrix", None), Blocks)
+    return is_plain and getattr(projection, "pending_left", None) is None and not hasattr(projection, "_hf_hook")
+
+
+def weights_of(projection: Any, tokens: Tensor | slice) -> Tensor:
+    return projection.weight[tokens] if type(projection) is nn.Linear else projection.matrix.rows(tokens).dequantize()
+
+
+def logits_of(projection: Any, tokens: Tensor | slice, x: Tensor) -> Tensor:
+    """In fp32, for a matrix x. Integer kernels round x, and pass no gradient."""
+    x = x.to(compute_dtype(x))
+    if type(projection) is nn.Linear or x.requires_grad:
+        logits = (x @ weights_of(projection, tokens).to(x.dtype).T).float()
+    else:
+        logits = projection.matrix.rows(tokens).multiply(x, None, projection.rounds_activations).float()
+    return logits if projection.bias is None else logits + projection.bias[tokens]
+
+
+@torch.no_grad()
+def tiled_log_probs(
+    projection: Any, hidden: Tensor, targets: Tensor, slopes: bool, statistics: bool
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """log p(target), its gradient W[target] − Σ p·W if `slopes`, and a column for each of `STATISTICS`.
+
+    Sums are kept relative to the largest logit so far, so each weight is read once however many positions there are.
+    """
+    hidden, targets, size = hidden.detach(), targets.to(hidden.device), projection.out_features
+    top = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
+    mass, weighted, squares, total, wanted = (torch.zeros_like(top) for _ in range(5))
+    expected = torch.zeros_like(hidden, dtype=torch.float32) if slopes else None
+    width = max(256, LOGITS_IN_A_TILE * (1 if hidden.is_cpu else DEVICE_FACTOR) // max(len(hidden), 256))
+    for tile in (slice(start, min(start + width, size)) for start in range(0, size, width)):
+        logits, place = logits_of(projection, tile, hidden), targets[:, None] - tile.start
+        wanted = logits.gather(1, place.clamp(0, logits.shape[1] - 1)).where(place >= 0, wanted)  # its own tile is last
+        previous, top = top, top.maximum(logits.amax(1, keepdim=True))
+        chances, fading = (logits - top).exp_(), (previous - top).exp_()
+        added = chances.sum(1, keepdim=True)
+        mass = mass * fading + added
+        if statistics:
+            weighted = weighted * fading + (chances * logits).sum(1, keepdim=True)
+            squares = squares * fading**2 + chances.square().sum(1, keepdim=True)
+            total += logits.sum(1, keepdim=True)
+        if expected is not None:
+            likely = ((chances / mass).amax(0) > NEGLIGIBLE).nonzero()[:, 0]
+            weights, chances = weights_of(projection, tile).float(), chances.index_select(1, likely)
+            expected.mul_(fading).addmm_(chances, weights[likely]).addr_(added[:, 0] - chances.sum(1), weights.mean(0))
+    normaliser = top + mass.log()
+    columns = [normaliser - weighted / mass, wanted == top, total / size, (squares / mass**2).log()]
+    gradient = None if expected is None else weights_of(projection, targets).float() - expected / mass
+    return (wanted - normaliser)[:, 0], gradient, torch.cat(columns, 1) if statistics else top.new_zeros(len(top), 4)
