@@ -30,6 +30,8 @@ class Suite:
         parser.add_argument("--threads", type=int, default=1, help="in each process")
         parser.add_argument("--jobs", type=int, default=1, help="processes at a time")
         parser.add_argument("--only", default="", help="only the rows whose name holds this text")
+        parser.add_argument("--seeds", type=int, default=SEEDS, help="of each quick run")
+        parser.add_argument("--search", action="store_true", help="repeat the searches whose outcome is on record")
         self.options = parser.parse_args()
         self.options.results.mkdir(parents=True, exist_ok=True)
 
@@ -41,9 +43,11 @@ class Suite:
         return self._record(function, arguments)["result"]
 
     def run_seeds(self, function: str, **arguments: Any) -> list[Result]:
-        """With three seeds, or with one if that takes five minutes or more, loading and scoring included."""
+        """With several seeds, or with one if that takes five minutes or more, loading and scoring included."""
         quick = self._record(function, {**arguments, "seed": 0})["seconds"] < LONGEST_REPEATED
-        return self.run_all(function, [{**arguments, "seed": seed} for seed in range(SEEDS if quick else 1)])
+        return self.run_all(
+            function, [{**arguments, "seed": seed} for seed in range(self.options.seeds if quick else 1)]
+        )
 
     def run_all(self, function: str, calls: Iterable[dict[str, Any]]) -> list[Result]:
         with ThreadPoolExecutor(self.options.jobs) as pool:

@@ -136,7 +136,7 @@ def test_fewer_copies_are_run_once_the_jacobians_are_known(tmp_path):
 
 def test_the_update_is_for_the_hardest_tokens_and_preserves_the_easy_ones():
     model, batch = quantize(tiny_model()), tiny_batch()
-    probe = Probe(ProbeConfig(hardest=3, damping=1e-5, longest_input=100))
+    probe = Probe(ProbeConfig(hardest=3, damping=1e-5, extra_damping=0, longest_input=100))
     probe.attach(model.requires_grad_(False), Settings())
     seen = probe.measure(lambda: model(**batch).loss, STEP)
     change = list(probe.updates([seen], STEP, 1.0))[-1][1]

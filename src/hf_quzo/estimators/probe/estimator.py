@@ -83,11 +83,9 @@ class Probe(Estimator):
 
     @property
     def copies(self) -> int:
-        config = self.config
-        is_settled = jacobian.is_known(self.state, config) and all(t.name in self._noise_of for t in self.layers)
-        return self.settings.num_perturbations or min(
-            config.copies, config.late_copies if is_settled else config.copies
-        )
+        is_known = jacobian.is_known(self.state, self.config) and all(t.name in self._noise_of for t in self.layers)
+        fewest = min(self.config.copies, self.config.late_copies)
+        return self.settings.num_perturbations or (fewest if is_known else self.config.copies)
 
     def check_learning_rate(self, learning_rate: float) -> None:
         if 0 < learning_rate < SMALLEST_RATE:
