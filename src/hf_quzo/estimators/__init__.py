@@ -16,6 +16,7 @@ from hf_quzo.estimators.base import (
 )
 from hf_quzo.estimators.probe import Probe, ProbeConfig
 from hf_quzo.estimators.qrge import QRGE1, QRGE2, DirectionEstimator, MeZO
+from hf_quzo.estimators.quick_qrge import QuickQRGE2
 from hf_quzo.estimators.targets import Dense, LowRank, Target
 
 for _module in pkgutil.iter_modules(__path__):  # each registers its own estimators
@@ -35,6 +36,7 @@ __all__ = [
     "Measurement",
     "Probe",
     "ProbeConfig",
+    "QuickQRGE2",
     "Settings",
     "Step",
     "Target",

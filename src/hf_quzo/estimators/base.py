@@ -28,10 +28,14 @@ RELATIVE_RATE = 0.01  # of the RMS of the weights
 
 @dataclass(frozen=True)
 class BatchLoss:
-    """A `Loss` that knows its (batch, tokens) mask of scored positions, which saves an estimator looking for them."""
+    """A `Loss` that knows its (batch, tokens) mask of scored positions, which saves an estimator looking for them.
+
+    `by_row` gives the loss in parts that add up to it: one for each row, or for each equal run of rows.
+    """
 
     compute: Loss
     scored: Tensor | None = None
+    by_row: Loss | None = None
 
     def __call__(self) -> Tensor:
         return self.compute()
@@ -177,6 +181,10 @@ class Estimator(ABC):
         """Called before the first step. Raises `Unsupported` for a loss that does not suit. False asks to try again."""
         aim_at_strong_inputs(self._model, [target for target in self.targets if isinstance(target, PendingTarget)])
         return True
+
+    def conclude(self) -> bool:
+        """Called if the batches run out while `check` still asks for more. True if `state` is settled even so."""
+        return False
 
     def adopt(self, state: dict[str, Any]) -> None:
         """Go on from a checkpoint's state, or from the one that all processes agree on after `check`."""

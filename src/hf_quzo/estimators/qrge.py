@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 RELATIVE_PERTURBATION = 0.01  # of the RMS of the weights
 DEFAULT_BITS = 4
+PAPERS_RATE = 1e-6
 MEMORY = 0.9
 FLAT_STEPS_BEFORE_WARNING = 10
 
@@ -30,7 +31,10 @@ class Slopes(Measured):
 class DirectionEstimator(Estimator):
     """μ = [L(w + ε·u₁) − L(w − ε·u₁)] / 2ε for each of n directions, then w ← w − η·Σ μ·u₂ / n.
 
-    μ is divided by its running RMS, which makes η the size of a step. Subclasses say how u₁ and u₂ are drawn.
+    Subclasses say how u₁ and u₂ are drawn.
+
+    Args:
+        normalized: Divide μ by its running RMS, which makes η the size of a step. If not, η is the paper's.
 
     Example:
         ```python
@@ -39,6 +43,13 @@ class DirectionEstimator(Estimator):
                 return Dense(stream.signs(shape))
         ```
     """
+
+    normalized = True
+
+    def __init__(self, normalized: bool = True) -> None:
+        self.normalized = normalized
+        if not normalized:
+            self.learning_rate = PAPERS_RATE
 
     def attach(self, model: nn.Module, settings: Settings) -> None:
         super().attach(model, settings)
@@ -50,7 +61,7 @@ class DirectionEstimator(Estimator):
         """u₂ if `for_update`, else u₁. Both are replayed from the same `stream`."""
 
     def check_learning_rate(self, learning_rate: float) -> None:
-        if 0 < learning_rate < self.learning_rate / 10:
+        if self.normalized and 0 < learning_rate < self.learning_rate / 10:
             advice = "%s will learn very little at learning_rate=%g. Leave it unset to get %g."
             logger.warning(advice, self.name, learning_rate, self.learning_rate)
 
@@ -68,7 +79,7 @@ class DirectionEstimator(Estimator):
         if size := self._running_rms(float(slopes.square().mean())):
             for target in self.targets:
                 gradient = self.gradient(target, slopes.tolist(), step)
-                yield target, Dense(gradient.values, -learning_rate / size * gradient.scale)
+                yield target, Dense(gradient.values, -learning_rate / (size if self.normalized else 1) * gradient.scale)
 
     def gradient(self, target: Target, slopes: list[float], step: Step) -> Dense:
         """The estimate Σ μ·u₂ / n."""
@@ -100,13 +111,14 @@ class DirectionEstimator(Estimator):
         return max(state["mean_square"], square / 4) ** 0.5
 
 
-@register
 class QRGE2(DirectionEstimator):
     """u₁ and u₂ are independent low-bit roundings of one Gaussian, so E[u₁·u₂ᵀ] = I and the estimate is unbiased.
 
+    The name "qrge2" stands for `QuickQRGE2`, which builds on this.
+
     Example:
         ```python
-        QuZOConfig("out", estimator="qrge2", max_steps=2000)
+        QuZOConfig("out", estimator=QRGE2(normalized=False), pending_rank=0, learning_rate=1e-6, max_steps=6000)
         ```
     """
 

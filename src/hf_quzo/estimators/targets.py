@@ -158,9 +158,12 @@ class PendingTarget(Target):
     def device(self) -> torch.device:
         return self.module.codes.device
 
-    def aim(self, directions: Tensor) -> None:
-        """Use these for the right factor. They hold most of the inputs, so no `unit` has to make up for the rest."""
-        self._directions, self.unit = directions, 1.0
+    def aim(self, directions: Tensor, inputs: Tensor | None = None) -> None:
+        """Use these for the right factor. They hold most of the inputs, so no `unit` has to make up for the rest.
+
+        Rounding errors are made to cancel on `inputs`, or without any on the directions.
+        """
+        self._directions, self._inputs, self.unit = directions, inputs, 1.0
 
     def _factors(self) -> tuple[Tensor, Tensor]:
         layer = self.module

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
-from hf_quzo.estimators import ESTIMATORS, QRGE2, Estimator, Loss, Probe, Step, Unsupported
+from hf_quzo.estimators import ESTIMATORS, Estimator, Loss, Probe, QuickQRGE2, Step, Unsupported
 from hf_quzo.training import replicas
 from hf_quzo.training.config import QuZOConfig
 from hf_quzo.training.losses import measuring
@@ -20,15 +21,16 @@ def choose(model: nn.Module, args: QuZOConfig, rows: int | None, trials: Trials 
     """The first candidate that suits the model and, given `trials`, the loss. `resumed` names a checkpoint's."""
     asked, why = args.estimator, "the loss is differentiable, and unperturbed probes reproduce their tokens"
     if asked == "auto" and resumed == "qrge2":
-        candidates, why = list[Estimator]([QRGE2()]), "the checkpoint does"
+        candidates, why = list[Estimator]([QuickQRGE2()]), "the checkpoint does"
     elif asked == "auto":
-        candidates = [Probe(), QRGE2()]
+        candidates = [Probe(), QuickQRGE2()]
     else:
         candidates = [asked if isinstance(asked, Estimator) else ESTIMATORS[asked]()]
     for estimator in candidates:
         try:
             estimator.attach(model, replace(args.estimator_settings, train_rows=rows))
-            _try_out(estimator, model, trials() if trials else ())
+            if trials:
+                _try_out(estimator, model, trials())
         except Unsupported as objection:
             why, reason = f"probe, which learns far faster, is not valid here because {objection}", str(objection)
             continue
@@ -39,17 +41,22 @@ def choose(model: nn.Module, args: QuZOConfig, rows: int | None, trials: Trials 
 
 
 def _try_out(estimator: Estimator, model: nn.Module, trials: Iterable[tuple[Loss, Step]]) -> None:
-    """Until a batch is conclusive. All processes come to the same verdict, and go on from the same state."""
-    for loss, step in trials:
-        objection, conclusive = None, False
-        try:
-            with measuring(model):
-                conclusive = estimator.check(loss, step)
-        except Unsupported as reason:
-            objection = str(reason)
-        verdicts = replicas.from_each((objection, conclusive, estimator.state))
-        if objections := [objection for objection, _, _ in verdicts if objection]:
-            raise Unsupported(objections[0])
-        if states := [state for _, conclusive, state in verdicts if conclusive]:
-            return estimator.adopt(states[0])
-    return None
+    """Until a batch is conclusive, or there are no more."""
+    if not any(_settles(estimator, model, partial(estimator.check, loss, step)) for loss, step in trials):
+        _settles(estimator, model, estimator.conclude)
+
+
+def _settles(estimator: Estimator, model: nn.Module, check: Callable[[], bool]) -> bool:
+    """All processes come to the same verdict, and go on from the same state."""
+    objection, conclusive = None, False
+    try:
+        with measuring(model):
+            conclusive = check()
+    except Unsupported as reason:
+        objection = str(reason)
+    verdicts = replicas.from_each((objection, conclusive, estimator.state))
+    if objections := [objection for objection, _, _ in verdicts if objection]:
+        raise Unsupported(objections[0])
+    if states := [state for _, conclusive, state in verdicts if conclusive]:
+        estimator.adopt(states[0])
+    return bool(states)

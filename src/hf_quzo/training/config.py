@@ -41,6 +41,10 @@ class QuZOConfig(TrainingArguments):
         num_perturbations: Directions a step, or for probe the copies of each probed token.
         target_modules: The layers to tune: ends of names, or one regular expression.
         pending_rank: The rank in which updates accumulate before they are rounded. 0 rounds each step.
+        num_generations: With `reward_funcs`, the completions that are sampled for each prompt.
+        max_completion_length: Their most tokens.
+        temperature: At which they are sampled. Evaluation is greedy.
+        reward_weights: One for each of `reward_funcs`, whose weighted sum is the reward.
         learning_rate: Leave it unset. Adam's rates do not carry over.
 
     Example:
@@ -59,6 +63,10 @@ class QuZOConfig(TrainingArguments):
     pending_rank: int | None = _option(
         "The rank in which updates accumulate before they are rounded. 0 rounds each step."
     )
+    num_generations: int | None = _option("With reward_funcs, the completions that are sampled for each prompt (4).")
+    max_completion_length: int | None = _option("With reward_funcs, the most tokens of a completion (256).")
+    temperature: float | None = _option("With reward_funcs, the temperature at which completions are sampled (1).")
+    reward_weights: list[float] | None = _option("One for each of reward_funcs, whose weighted sum is the reward.")
 
     learning_rate: float | None = _option("Leave it unset: each estimator has its own. Adam's rates do not carry over.")
     lr_scheduler_type: SchedulerType | str = _option("By default constant, then falling to 0.", HOLD_THEN_DECAY.value)
@@ -96,6 +104,9 @@ class QuZOConfig(TrainingArguments):
             "perturbation_bits": (2, 9, "from 2 to 8"),
             "num_perturbations": (1, math.inf, "1 or more"),
             "pending_rank": (0, math.inf, "0 or more"),
+            "num_generations": (2, math.inf, "2 or more, since completions are compared with each other"),
+            "max_completion_length": (1, math.inf, "1 or more"),
+            "temperature": (1e-30, math.inf, "above 0"),
         }
         for name, (low, high, allowed) in ranges.items():
             if (value := getattr(self, name)) is not None and not low <= value < high:

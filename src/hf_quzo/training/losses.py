@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
 from hf_quzo.modeling.log_probs import token_log_probs
+from hf_quzo.modeling.rows import row_sums
 from hf_quzo.modeling.structure import body_of, has_prompt, without_peft
 
 IGNORED = -100
@@ -58,9 +59,14 @@ def lm_targets(model: Any, inputs: Mapping[str, Any]) -> Tensor | None:
 
 def sparse_lm_loss(model: Any, inputs: Mapping[str, Any], count: Tensor | int | None) -> Tensor | None:
     """A stock language model's own loss, without the logits of every position. None for other models or inputs."""
-    if (targets := lm_targets(model, inputs)) is None:
-        return None
+    return None if lm_targets(model, inputs) is None else lm_row_losses(model, inputs, count).sum()
+
+
+def lm_row_losses(model: Any, inputs: Mapping[str, Any], count: Tensor | int | None) -> Tensor:
+    """Each row's part of `sparse_lm_loss`."""
+    targets = lm_targets(model, inputs)
+    assert targets is not None
     rows, positions = (targets != IGNORED).nonzero().T
     tokens = {name: inputs[name] for name in inputs.keys() & _TOKEN_INPUTS}
-    total = -token_log_probs(model, tokens, rows, positions, targets[rows, positions]).sum()
-    return total / torch.as_tensor(len(rows) if count is None else count).to(total.device)
+    totals = -row_sums(token_log_probs(model, tokens, rows, positions, targets[rows, positions]), rows, len(targets))
+    return totals / torch.as_tensor(len(rows) if count is None else count).to(totals.device)

@@ -45,7 +45,8 @@ class QuZOOptimizer(torch.optim.Optimizer):
         finite = list[bool]()
         map_tensors(lambda tensor: finite.append(bool(tensor.isfinite().all())), measurements)
         if all(finite):
-            self.health.note(self._losses[-1], rate)
+            if self._losses[-1]:  # a batch with nothing to teach is no measure of how the run began
+                self.health.note(self._losses[-1], rate)
             for target, change in self.estimator.updates(measurements, step, rate) if rate else ():
                 self._tally += target.add(change, step.stream("rounding", target.name, device=target.device))
         else:

@@ -2,14 +2,14 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, get_scheduler
-from transformers.trainer_utils import has_length
+from transformers.trainer_utils import EvalLoopOutput, has_length
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import Estimator, Loss, Measured, Step
@@ -17,9 +17,11 @@ from hf_quzo.estimators.base import BatchLoss
 from hf_quzo.training import replicas
 from hf_quzo.training.choice import choose
 from hf_quzo.training.config import HOLD_THEN_DECAY, SHARDING_REMEDY, QuZOConfig
-from hf_quzo.training.losses import IGNORED, lm_targets, measuring, sparse_lm_loss
+from hf_quzo.training.losses import IGNORED, lm_row_losses, lm_targets, measuring, sparse_lm_loss
 from hf_quzo.training.optimizer import QuZOOptimizer
 from hf_quzo.training.preparation import prepare_model, tokenizer_for
+from hf_quzo.training.reward_funcs import RewardFunc
+from hf_quzo.training.rewards import Rewards
 from hf_quzo.training.saving import SavingTrainer
 from hf_quzo.training.signals import StopOnSignal
 
@@ -37,6 +39,8 @@ class QuZOTrainer(SavingTrainer):
         model: A model, which is quantized if it is not yet, or a Hub id or a path.
         args: A `QuZOConfig`. Plain `TrainingArguments` are converted.
         peft_config: A PEFT config, to train an adapter and leave the codes as they are.
+        reward_funcs: A function `f(prompts, completions, **columns) -> list[float]` as in TRL, or a list of them. The
+            model is then tuned to raise their sum, on rows with a `prompt`, and `evaluate` reports `eval_reward`.
 
     The other arguments are `Trainer`'s, but `optimizers` and `optimizer_cls_and_kwargs` are refused.
 
@@ -72,12 +76,19 @@ class QuZOTrainer(SavingTrainer):
         optimizer_cls_and_kwargs: Any = None,
         preprocess_logits_for_metrics: Callable[..., Any] | None = None,
         peft_config: Any = None,
+        reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None,
     ) -> None:
         args = QuZOConfig.adopt(args)
         if any(part is not None for part in (*optimizers, optimizer_cls_and_kwargs)):
             raise QuZOError(_NO_FOREIGN_OPTIMIZER)
         if processing_class is None:
             processing_class = tokenizer_for(model)
+        self._rewards = None if reward_funcs is None else Rewards(reward_funcs, processing_class, args)
+        if self._rewards is not None:
+            if data_collator or compute_loss_func or compute_metrics:
+                raise QuZOError("With reward_funcs, remove data_collator, compute_loss_func and compute_metrics.")
+            data_collator, args.remove_unused_columns = self._rewards.collate, False
+            args.accelerator_config.dispatch_batches = False  # which can send only tensors
         args._setup_devices  # noqa: B018
         args._n_gpu = min(args.n_gpu, 1)  # DataParallel's replicas would not see the perturbations
         self._peft_config, self._signals = peft_config, StopOnSignal()
@@ -129,6 +140,8 @@ class QuZOTrainer(SavingTrainer):
             trials = None if self.train_dataset is None else self._first_losses
             self.estimator = choose(self.model, self.args, self._train_rows, trials, self._resumed_estimator)
             self._check_learning_rate()
+            if self._rewards is not None:
+                self._rewards.forget()
             self._is_chosen, self._choosing_seconds = True, time.perf_counter() - started
         return self.estimator
 
@@ -141,8 +154,8 @@ class QuZOTrainer(SavingTrainer):
                     samples, count = self.get_batch_samples(batches, parts, self.args.device)
                     if not samples:
                         return
-                    loss = self._loss_on(self.model, self._prepare_inputs(samples[0]), count, len(samples))
-                    yield loss, self._step(index, 0, len(samples))
+                    step = self._step(index, 0, len(samples))
+                    yield self._objective_at(step, self.model, samples[0], count), step
             finally:
                 if loader in self.accelerator.gradient_state.dataloader_references:
                     loader.end()
@@ -196,9 +209,10 @@ class QuZOTrainer(SavingTrainer):
             raise QuZOError(_NO_FOREIGN_OPTIMIZER)
         if not optimizer.measurements:
             optimizer.begin_step(self.state.global_step, self.state.max_steps)
-        loss = self._loss_on(model, self._prepare_inputs(inputs), num_items_in_batch, parts)
+        step = self._step(self.state.global_step, len(optimizer.measurements), parts)
+        loss = self._objective_at(step, model, inputs, num_items_in_batch)
         with measuring(self.model):
-            found = self.estimator.measure(loss, self._step(self.state.global_step, len(optimizer.measurements), parts))
+            found = self.estimator.measure(loss, step)
         if not isinstance(found, Measured):
             if "loss" not in found:
                 raise QuZOError(f"{type(self.estimator).__name__}.measure must return a dict that holds 'loss'.")
@@ -209,6 +223,11 @@ class QuZOTrainer(SavingTrainer):
 
     def _step(self, index: int, micro_batch: int, parts: int) -> Step:
         return Step(self.args.seed, index, self.args.process_index * parts + micro_batch, parts * self.args.world_size)
+
+    def _objective_at(self, step: Step, model: nn.Module, inputs: dict[str, Any], count: Any) -> BatchLoss:
+        if self._rewards is not None:
+            return self._rewards.loss(model, inputs["rows"], self.state, step)
+        return self._loss_on(model, self._prepare_inputs(inputs), count, step.num_shards // self.args.world_size)
 
     def _scored_positions(self, inputs: dict[str, Any]) -> Tensor | None:
         """The (batch, tokens) mask of the positions whose output enters the loss, if it is known without a pass."""
@@ -222,21 +241,34 @@ class QuZOTrainer(SavingTrainer):
             scaled = (self.model_accepts_loss_kwargs and count is not None) or self.compute_loss_func is not None
         divisor = self.args.world_size * (1 if scaled else parts)
 
+        if self._has_stock_loss and lm_targets(model, inputs) is not None:
+            divisor = 1 if scaled and self.args.average_tokens_across_devices else divisor
+
+            def by_row() -> Tensor:
+                return lm_row_losses(model, inputs, count if scaled else None) / divisor
+
+            return BatchLoss(lambda: by_row().sum(), self._scored_positions(inputs), by_row)
+
         def loss() -> Tensor:
-            if self._has_stock_loss and (value := sparse_lm_loss(model, inputs, count if scaled else None)) is not None:
-                return value if scaled and self.args.average_tokens_across_devices else value / divisor
             # Dropout is off, but a loss may sample. Each call then draws the same numbers.
             with torch.random.fork_rng(devices=[self.args.device] if self.args.device.type == "cuda" else []):
                 torch.default_generator.manual_seed(hash((self.args.seed, self.state.global_step)) % 2**63)
                 result = self.compute_loss(model, dict(inputs), num_items_in_batch=count)
             return torch.as_tensor(result).float().mean() / divisor
 
-        return BatchLoss(loss, self._scored_positions(inputs))
+        rows = self._row_losses(model, inputs)
+        return BatchLoss(loss, self._scored_positions(inputs), None if rows is None else lambda: rows() / divisor)
+
+    def _row_losses(self, model: nn.Module, inputs: dict[str, Any]) -> Loss | None:
+        """For a subclass that can give what its `compute_loss` does in parts, one for each row."""
+        return None
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         """Where only the loss is wanted, the logits of every position are never built."""
+        if self._rewards is not None:
+            return None, self._rewards.greedy_scores(model, inputs["rows"], self.state).to(self.args.device), None
         if prediction_loss_only and self._has_stock_loss and lm_targets(self.model, inputs) is not None:
             (inputs,), count = self.get_batch_samples(iter([self._prepare_inputs(inputs)]), 1, self.args.device)
             shared = count is not None and self.args.average_tokens_across_devices
@@ -246,9 +278,29 @@ class QuZOTrainer(SavingTrainer):
             return loss * (self.args.world_size if shared else 1), None, None
         return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """With `reward_funcs`, the predictions are each row's rewards, and the loss is minus their mean."""
+        output: Any = super().evaluation_loop(
+            dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+        )
+        if self._rewards is not None and output.predictions is not None:
+            parts = output.predictions if isinstance(output.predictions, list) else [output.predictions]
+            means = self._rewards.funcs.means(torch.cat([torch.as_tensor(part) for part in parts]))
+            output.metrics.update({f"{metric_key_prefix}_{name}": mean for name, mean in means.items()})
+            output.metrics[f"{metric_key_prefix}_loss"] = -means["reward"]
+        return output
+
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._optimizer is not None:
             logs.update(self._optimizer.take_report())
+            logs.update({} if self._rewards is None else self._rewards.take_report())
         super().log(logs, *args, **kwargs)
 
     def _checkpoint_extras(self) -> dict[str, Any]:

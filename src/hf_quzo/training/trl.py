@@ -62,7 +62,17 @@ class _TRLTrainer(QuZOTrainer):
             rewind()
             return loss()
 
-        return BatchLoss(counted_once, loss.scored)
+        def by_row() -> Tensor:
+            """Shares TRL's own value out among the rows, so that its metrics are logged as ever."""
+            outputs: list[Any] = []
+            with model.register_forward_hook(lambda _model, _inputs, output: outputs.append(output)):
+                value = counted_once()
+            if (log_probs := getattr(outputs[-1], "log_probs", None) if outputs else None) is None:
+                return value[None]
+            return log_probs.sum(1) * (value / log_probs.sum().clamp(max=-1e-20)).detach()
+
+        is_likelihood = isinstance(self, SFTTrainer) and getattr(self.args, "loss_type", "").endswith("nll")
+        return BatchLoss(counted_once, loss.scored, by_row if is_likelihood else None)
 
     def choose_estimator(self) -> Estimator:
         rewind, estimator = self._rewinder(), super().choose_estimator()

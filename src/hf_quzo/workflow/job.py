@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import fmean
@@ -19,6 +19,7 @@ from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.estimators import Loss
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.loading import skeleton
 from hf_quzo.tasks import Classification, Generation
@@ -182,6 +183,9 @@ class TaskTrainer(QuZOTrainer):
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
         return self._objective.loss(model, inputs)
+
+    def _row_losses(self, model: Any, inputs: dict[str, Any]) -> Loss:
+        return partial(self._objective.row_losses, model, inputs)
 
     def _scored_positions(self, inputs: dict[str, Any]) -> Tensor:
         scored = torch.zeros_like(inputs.get("decoder_input_ids", inputs["input_ids"]), dtype=torch.bool)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling.log_probs import generate_greedily, token_log_probs
+from hf_quzo.modeling.rows import row_sums
 from hf_quzo.tasks.conversations import Conversation
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.metrics import Prediction
@@ -65,7 +66,11 @@ class CompletionScorer(Scorer):
         return self._pack(list(map(self.sequence_of, rows)))
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
-        return -token_log_probs(model, *scored_tokens(batch), batch["targets"]).mean()
+        return self.row_losses(model, batch).sum()
+
+    def row_losses(self, model: Any, batch: Batch) -> Tensor:
+        log_probs = token_log_probs(model, *scored_tokens(batch), batch["targets"])
+        return -row_sums(log_probs, batch["rows"], len(batch["input_ids"])) / len(log_probs)
 
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
         texts = self._generate(model, rows)

@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling.log_probs import logits_at
+from hf_quzo.modeling.rows import row_sums
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.metrics import Prediction
@@ -67,8 +68,12 @@ class LabelWordScorer(Scorer):
         return {**self._pack(sequences), "branches": self._branches(forks), "weights": weights}
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
+        return self.row_losses(model, batch).sum()
+
+    def row_losses(self, model: Any, batch: Batch) -> Tensor:
         taken = (batch["branches"] == batch["targets"][:, None]).long().argmax(1, keepdim=True)
-        return -(self._branch_log_probs(model, batch).gather(1, taken)[:, 0] * batch["weights"]).sum()
+        log_probs = self._branch_log_probs(model, batch).gather(1, taken)[:, 0] * batch["weights"]
+        return -row_sums(log_probs, batch["rows"], len(batch["input_ids"]))
 
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
         """Best-first search. It finds the likeliest label exactly, and visits only the forks that could hold it."""

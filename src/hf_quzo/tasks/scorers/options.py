@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_quzo.modeling.log_probs import token_log_probs
+from hf_quzo.modeling.rows import row_sums
 from hf_quzo.tasks.metrics import Prediction
 from hf_quzo.tasks.scorers.encoding import Encoder
 from hf_quzo.tasks.scorers.scorer import Batch, Encoded, Scorer, on_device, scored_tokens
@@ -64,5 +65,8 @@ class RightOptionScorer(OptionScorer):
         return self._pack([self.encoder.sequences(row.context, ids)[0] for row, ids in zip(rows, right, strict=True)])
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
+        return self.row_losses(model, batch).sum()
+
+    def row_losses(self, model: Any, batch: Batch) -> Tensor:
         log_probs, lengths = token_log_probs(model, *scored_tokens(batch), batch["targets"]), batch["rows"].bincount()
-        return -(log_probs / lengths[batch["rows"]]).sum() / len(lengths)
+        return -row_sums(log_probs, batch["rows"], len(lengths)) / lengths / len(lengths)

@@ -29,10 +29,10 @@ class PairScorer(CompletionScorer):
         pairs = [reply for row in rows for reply in (row, row.rival or row)]
         return super().collate(pairs) | {"baselines": torch.tensor([row.baseline for row in rows])}
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
+    def row_losses(self, model: Any, batch: Batch) -> Tensor:
         """−log σ(β·(margin − the untuned model's)), where a margin is log p(chosen) − log p(rejected)."""
         chosen, rejected = self._log_probs(model, batch).T
-        return -torch.nn.functional.logsigmoid(DPO_BETA * (chosen - rejected - batch["baselines"])).mean()
+        return -torch.nn.functional.logsigmoid(DPO_BETA * (chosen - rejected - batch["baselines"])) / len(chosen)
 
     def with_baselines(self, model: Any, rows: list[Encoded], batch_size: int) -> list[Encoded]:
         margins = (prediction.answer[0] - prediction.answer[1] for prediction in self.predict(model, rows, batch_size))

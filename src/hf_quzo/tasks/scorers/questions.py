@@ -53,7 +53,11 @@ class QuestionScorer(Scorer):
         return self._inputs(rows) | {"wanted": torch.cat([self._wanted(row.example) for row in rows])}
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
-        return torch.nn.functional.kl_div(self._log_probs(model, batch), batch["wanted"], reduction="batchmean")
+        return self.row_losses(model, batch).sum()
+
+    def row_losses(self, model: Any, batch: Batch) -> Tensor:
+        terms = torch.nn.functional.kl_div(self._log_probs(model, batch), batch["wanted"], reduction="none")
+        return terms.view(len(batch["input_ids"]), -1).sum(1) / len(terms)
 
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
         chances = self._log_probs(model, on_device(self._inputs(rows), model)).exp().cpu()

@@ -55,6 +55,10 @@ class Scorer(ABC):
     def loss(self, model: Any, batch: Batch) -> Tensor:
         """The mean loss, from one pass through the model."""
 
+    def row_losses(self, model: Any, batch: Batch) -> Tensor:
+        """`loss` in parts that add up to it: one for each row that was collated, or else just one."""
+        return self.loss(model, batch)[None]
+
     @abstractmethod
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]: ...
 

@@ -1,0 +1,82 @@
+"""Calls reward functions as TRL's `GRPOTrainer` does, and checks what they return."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_quzo.errors import QuZOError
+
+RewardFunc = Callable[..., Sequence[float | None]]
+_FORM = "def reward(prompts, completions, **columns) -> list[float]"
+
+
+class RewardFuncs:
+    def __init__(self, funcs: RewardFunc | Sequence[RewardFunc], weights: Sequence[float] | None) -> None:
+        self.funcs = list(funcs) if isinstance(funcs, list | tuple) else [funcs]
+        if not self.funcs:
+            raise QuZOError(f"reward_funcs is empty. Give one function or more: {_FORM}.")
+        for func in self.funcs:
+            if not callable(func) or isinstance(func, nn.Module) or inspect.iscoroutinefunction(func):
+                raise QuZOError(
+                    f"reward_funcs takes plain functions, not {getattr(func, '__name__', type(func).__name__)}. Call a "
+                    f"reward model or a coroutine from inside one: {_FORM}."
+                )
+        if weights is not None and (len(weights) != len(self.funcs) or not all(map(math.isfinite, weights))):
+            raise QuZOError(f"reward_weights={weights} must hold a number for each of {len(self.funcs)} reward_funcs.")
+        self._weights = torch.tensor(weights or [1.0] * len(self.funcs), dtype=torch.float32)
+        names = [getattr(getattr(func, "func", func), "__name__", type(func).__name__) for func in self.funcs]
+        self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
+
+    def score(self, rows: list[Mapping[str, Any]], texts: list[str], **extras: Any) -> Tensor:
+        """(rows, functions), with NaN where a function returned None because it does not apply to the row."""
+        arguments = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+        prompts = arguments.pop("prompt")
+        completions = [
+            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+            for prompt, text in zip(prompts, texts, strict=True)
+        ]
+        arguments |= {"prompts": prompts, "completions": completions, **extras}
+        columns = [_call(func, name, arguments) for func, name in zip(self.funcs, self.names, strict=True)]
+        return torch.tensor(columns, dtype=torch.float32).T
+
+    def total(self, scores: Tensor) -> Tensor:
+        """The weighted sum of those that apply, which is NaN where none does."""
+        return (scores.nan_to_num() @ self._weights).masked_fill(scores.isnan().all(1), math.nan)
+
+    def means(self, scores: Tensor) -> dict[str, float]:
+        """Under TRL's names."""
+        each = zip(self.names, scores.nanmean(0).tolist(), strict=True)
+        return {"reward": float(self.total(scores).nanmean()), **{f"rewards/{name}/mean": mean for name, mean in each}}
+
+
+def _call(func: Any, name: str, arguments: dict[str, Any]) -> list[float]:
+    signature = inspect.signature(func)
+    takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    given = {key: value for key, value in arguments.items() if takes_all or key in signature.parameters}
+    try:
+        signature.bind(**given)
+    except TypeError as error:
+        raise QuZOError(
+            f"The reward function {name} cannot be called: {error}. It may take {', '.join(arguments)}, by name."
+        ) from None
+    values, count = func(**given), len(arguments["prompts"])
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple) or len(values) != count:
+        found = f"a list of {len(values)}" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+        raise QuZOError(f"The reward function {name} returned {found}. Return a list of {count}, one a completion.")
+    return [_number(value, name) for value in values]
+
+
+def _number(value: Any, name: str) -> float:
+    if value is None:
+        return math.nan
+    try:
+        if not isinstance(value, str) and math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise QuZOError(f"The reward function {name} returned {value!r}. Return finite numbers, or None to skip a row.")
