@@ -1,34 +1,47 @@
 """The QuZO paper's claims, tried on SmolLM2-135M."""
 
+import argparse
+import sys
 from typing import Any
 
+import long_runs
 from accuracy import ALPACA, REASONING
 from harness import Suite, print_header, print_row, summary
 
 BITS, GRIDS = (8, 4, 2), {"float8": {"weights": "float8"}, "int8": {}, "int4": {"weights": "int4"}}
 DIRECTION_STEPS, GRADIENT_STEPS = 60, 20
+ONE_DIRECTION = {"target_modules": "all-linear"}  # for the batch, in every layer
+QUICK_STEPS = {"trec": 500, "sst2": 150}
 
 
 def main() -> None:
-    suite = Suite(__doc__)
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--steps", type=int, default=long_runs.STEPS)
+    own, sys.argv[1:] = parser.parse_known_args()
+    suite = Suite(f"{__doc__} --steps N sets the length of the long runs ({long_runs.STEPS}).")
 
     def trec(name: str, method: str, steps: int, variants: list[dict[str, Any]]) -> None:
         cells = (suite.run_seeds("tuning.tune", task="trec", method=method, steps=steps, **how) for how in variants)
         print_row(name, *(summary(runs, "accuracy") for runs in cells))
 
+    if suite.wants("default"):
+        print_header("`qrge2`", "steps", "int8", "int4")
+        for task, steps in QUICK_STEPS.items():
+            calls = [{"task": task, "method": "qrge2", "steps": steps, "weights": grid} for grid in ("int8", "int4")]
+            runs = suite.run_all("tuning.tune", calls)
+            print_row(task, steps, *(f"{summary([run], 'accuracy')} in {run['seconds']:.0f} s" for run in runs))
+    if suite.wants("reward"):
+        run = suite.run("reward.tune")
+        print_header("snips_json", *run["before"])
+        print_row("untuned", *(f"{value:.2f}" for value in run["before"].values()))
+        print_row(f"{run['steps']} steps, {run['seconds']:.0f} s", *(f"{value:.2f}" for value in run["after"].values()))
     if suite.wants("bits"):
         print_header(f"TREC, int8, {DIRECTION_STEPS} steps", *(f"{bits}-bit directions" for bits in BITS))
         for method in ("qrge2", "qrge1"):
-            trec(f"`{method}`", method, DIRECTION_STEPS, [{"perturbation_bits": bits} for bits in BITS])
+            trec(f"`{method}`", method, DIRECTION_STEPS, [{"perturbation_bits": bits} | ONE_DIRECTION for bits in BITS])
             moments = suite.run("passes.direction_moments", method=method, bits=BITS)
             print_row("its stretch, and correlation", *(f"{a:.2f}, {b:.2f}" for a, b in moments.values()))
         trec("`mezo`, whose directions are float", "mezo", DIRECTION_STEPS, [{}])
-    if suite.wants("longer"):
-        print_header("SST-2", "untuned", "`qrge2`")
-        for name, grid, steps in [("int8", GRIDS["int8"], 100), ("int4", GRIDS["int4"], 200)]:
-            calls = [{"method": "untuned"}, {"method": "qrge2", "steps": steps}]
-            runs = suite.run_all("tuning.tune", [{"task": "sst2", **grid, **call} for call in calls])
-            print_row(f"{name}, {steps} steps", *(summary([run], "accuracy") for run in runs))
     if suite.wants("straight-through"):
         print_header("TREC", *GRIDS)
         for name, method, steps in [
@@ -36,8 +49,10 @@ def main() -> None:
             ("`probe`", "probe", GRADIENT_STEPS),
             ("`qrge2`", "qrge2", DIRECTION_STEPS),
         ]:
-            bits = {"perturbation_bits": 4} if method == "qrge2" else {}
+            bits = {"perturbation_bits": 4} | ONE_DIRECTION if method == "qrge2" else {}
             trec(f"{name}, {steps} steps", method, steps, [bits | grid for grid in GRIDS.values()])
+    if suite.wants("long runs"):
+        long_runs.compare(suite, own.steps)
     if suite.wants("zero-shot"):
         print_header(f"zero-shot, first {REASONING['rows']} rows", "ARC-Easy", "PIQA")
         tasks, rows = REASONING["also"], REASONING["rows"]

@@ -32,3 +32,11 @@ def test_a_suite_keeps_a_finished_run_and_does_not_repeat_it(benchmark, monkeypa
     assert moments["2"] == pytest.approx([3.45, 1], rel=0.02)  # the grid's spacing, 4.32, times the mean of |u|
     monkeypatch.setattr(harness.subprocess, "run", None)
     assert harness.Suite("").run("passes.direction_moments", method="qrge1", bits=[2]) == moments
+
+
+def test_the_long_runs_give_curves_and_a_plot(benchmark, tmp_path):
+    long_runs, base = benchmark("long_runs"), save_tiny("llama", tmp_path / "base")
+    runs = {name: long_runs.curve("cpu", name, "int8", 10, 1e-4, task="sst2", model=base) for name in ("qrge2", "ste")}
+    assert [[step for step, _ in run["curve"]] for run in runs.values()] == [list(range(11))] * 2
+    long_runs.plot({"int8": runs}, tmp_path / "curves.png")
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")

@@ -25,6 +25,15 @@ def test_an_example_runs_on_a_tiny_model(script, tmp_path, monkeypatch, capsys):
         assert after < before
 
 
+def test_the_reward_example_runs_on_a_tiny_model(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["reward", save_tiny("llama", tmp_path / "base"), "1"])
+    example = runpy.run_path(str(ROOT / "examples/reward.py"))
+    assert losses(capsys.readouterr().out) == (0, 0)  # a random model writes no JSON
+    replies = [[{"content": text}] for text in ('{"team": "billing"}', '{"team": 3}', "billing")]
+    assert example["right_team"](replies, ["billing"] * 3) == [1, 0, 0]
+
+
 def test_the_push_example_pushes(tmp_path):
     with running_hub(tmp_path / "home") as hub:
         base = save_tiny("llama", tmp_path / "base")

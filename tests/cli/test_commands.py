@@ -157,7 +157,7 @@ def test_a_run_that_falls_back_on_qrge2_is_planned_for_it(base, monkeypatch):
     monkeypatch.setattr(Probe, "check", refuse)
     monkeypatch.setattr(QuZOTrainer, "train", lambda trainer, **_: planned.append(trainer.args.max_steps))
     assert train(base) == 0
-    assert (planned, results()["estimator"]) == ([1000], "qrge2")
+    assert (planned, results()["estimator"]) == ([500], "qrge2")
 
 
 @pytest.mark.parametrize("flags", [[], ["--peft", "lora"]], ids=["codes", "lora"])

@@ -29,7 +29,7 @@ def test_two_gloo_ranks_stay_identical_and_learn_as_one_process_does(tmp_path):
         assert same(first[name]["state"], second[name]["state"]), name
     assert same(first["unbroken"]["state"], first["resumed"]["state"])
 
-    alone, together = trained(tmp_path, estimator="qrge2"), quantize(tiny_model())
+    alone, together = trained(tmp_path, estimator="qrge2", pending_rank=0), quantize(tiny_model())
     start = codes(together)
     together.load_state_dict(first["qrge2"]["state"])
     assert first["qrge2"]["sent"] == 2  # the loss and one slope

@@ -65,7 +65,7 @@ def test_at_rate_zero_nothing_changes_and_the_logged_loss_is_the_true_one(estima
 
 
 def test_logs_show_the_share_of_codes_that_changed(tmp_path):
-    trainer = trainer_for(tmp_path, estimator="qrge2", max_steps=1)
+    trainer = trainer_for(tmp_path, estimator="qrge2", pending_rank=0, max_steps=1)
     before = codes(trainer.model)
     trainer.train()
     assert logged(trainer, "codes_changed") == [pytest.approx(float((codes(trainer.model) != before).float().mean()))]
@@ -99,15 +99,18 @@ def test_the_seed_decides_the_result(tmp_path):
 @pytest.mark.parametrize("estimator", ["qrge2", "mezo"])
 def test_accumulation_makes_the_larger_batchs_update(estimator, tmp_path):
     start = codes(quantize(tiny_model()))
-    whole = trained(tmp_path, estimator=estimator)
-    parts = trained(tmp_path, estimator=estimator, per_device_train_batch_size=4, gradient_accumulation_steps=4)
+    rule = {"estimator": estimator, "pending_rank": 0}
+    whole = trained(tmp_path, **rule)
+    parts = trained(tmp_path, **rule, per_device_train_batch_size=4, gradient_accumulation_steps=4)
     assert logged(parts, "loss") == pytest.approx(logged(whole, "loss"), rel=1e-3)
     assert (codes(parts.model) != codes(whole.model)).sum() < 0.01 * (codes(whole.model) != start).sum()
 
 
-def test_probe_learns_as_well_from_micro_batches(tmp_path):
-    whole = gain(trainer_for(tmp_path, max_steps=15))
-    parts = gain(trainer_for(tmp_path, max_steps=15, per_device_train_batch_size=2, gradient_accumulation_steps=8))
+@pytest.mark.parametrize("estimator", ["probe", "qrge2"])
+def test_micro_batches_teach_as_well_as_whole_ones(estimator, tmp_path):
+    run = {"estimator": estimator, "max_steps": 15}
+    whole = gain(trainer_for(tmp_path, **run))
+    parts = gain(trainer_for(tmp_path, **run, per_device_train_batch_size=2, gradient_accumulation_steps=8))
     assert parts == pytest.approx(whole, rel=0.15)
 
 
@@ -177,7 +180,7 @@ def spoiling(steps):
 
 @pytest.mark.parametrize("estimator", ["probe", "qrge2"])
 def test_a_non_finite_loss_skips_its_update(estimator, tmp_path, caplog):
-    trainer = trained(tmp_path, trainer=spoiling({0, 2}), estimator=estimator, max_steps=4)
+    trainer = trained(tmp_path, trainer=spoiling({0, 2}), estimator=estimator, pending_rank=0, max_steps=4)
     assert [math.isnan(loss) for loss in logged(trainer, "loss")] == [True, False, True, False]
     assert [share > 0 for share in logged(trainer, "codes_changed")] == [False, True, False, True]
     assert "step 3 is not finite" in caplog.text
@@ -188,7 +191,7 @@ def test_persistent_divergence_stops_the_run_with_advice(tmp_path):
         trained(tmp_path, trainer=spoiling(range(99)), max_steps=20)
     learnt = trained(tmp_path, max_steps=30).model
     with pytest.raises(DivergenceError, match="learning_rate="):
-        trained(tmp_path, model=learnt, estimator="qrge2", learning_rate=0.1, max_steps=80)
+        trained(tmp_path, model=learnt, estimator="qrge2", pending_rank=0, learning_rate=0.1, max_steps=80)
 
 
 def test_a_batch_without_labels_does_no_harm(tmp_path):

@@ -34,7 +34,8 @@ class Drift(hf.TrainerCallback):
 
 
 replicas.all_measurements = counting
-note("qrge2", trained("run", estimator="qrge2", **HALF))
+note("qrge2", trained("run", estimator="qrge2", pending_rank=0, **HALF))
+note("qrge2 by row", trained("run", estimator="qrge2", **HALF))
 note("probe", trained("run", max_steps=15, **HALF))
 note("lora", trained("run", with_={"peft_config": peft.LoraConfig(target_modules="all-linear")}, **HALF))
 model = quantize(tiny_model("roberta", hf.AutoModelForSequenceClassification))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import selection
 from hf_quzo.estimators.base import DENSE_RANK, ESTIMATORS, BatchLoss, Loss, Measured, Step
 from hf_quzo.estimators.lower_pass import LowerPass, can_share
@@ -46,7 +47,7 @@ class QuickQRGE2(QRGE2):
 
     Example:
         ```python
-        QuZOConfig("out", estimator="qrge2", max_steps=400)
+        QuZOConfig("out", estimator="qrge2", max_steps=500)
         ```
     """
 
@@ -103,13 +104,19 @@ class QuickQRGE2(QRGE2):
         target = PendingTarget(name, layer, len(inputs["directions"]), self.settings.seed)
         directions = inputs["directions"].to(target.device).contiguous()
         target.aim(directions, torch.cat([directions, inputs["strongest"].to(directions)]))
+        if "outputs" not in self.state:  # so that fewer layers move the model as far as all of them did
+            target.unit = math.sqrt((len(self._plain) - len(self._floats)) / len(self.state["inputs"]))
         return target
 
     def measure(self, loss: Loss, step: Step) -> Any:
         lower = LowerPass(self._frozen_blocks() if self.state.get("shares_lower_pass") else [])
         if "outputs" not in self.state:
             return super().measure(partial(lower.run, loss), step)
-        assert isinstance(loss, BatchLoss) and loss.by_row is not None and loss.scored is not None
+        if not isinstance(loss, BatchLoss) or loss.by_row is None or loss.scored is None:
+            raise QuZOError(
+                "This qrge2 run began on a loss that is known row by row, and this one is not. Keep to one kind of "
+                "loss, or set pending_rank=0."
+            )
         by_row = partial(lower.run, loss.by_row)
         pairs = [self._measure_pair(by_row, loss.scored, step, query) for query in range(self.queries)]
         gradients = [torch.stack(parts).mean(0) for parts in zip(*(pair.gradients for pair in pairs), strict=True)]
@@ -139,7 +146,9 @@ class QuickQRGE2(QRGE2):
 
         with self._outputs_moved(forth), output_as_leaf(self._blocks[-1]) as leaves:
             total = (plus := by_row()).sum()
-        guess = torch.autograd.grad(total, leaves)[0].flatten(0, 1).float().cpu() @ outputs.T
+        guess = torch.zeros(shape[1:])
+        if total.requires_grad:  # it does not in a batch without labels
+            guess = torch.autograd.grad(total, leaves)[0].flatten(0, 1).float().cpu() @ outputs.T
         with self._outputs_moved(lambda index, *_: -epsilon * gains[index] * first[index]), torch.no_grad():
             plus, minus = plus.detach().float().cpu(), by_row().float().cpu()
 

@@ -19,7 +19,7 @@ from hf_quzo.quant.randomness import Stream
 from hf_quzo.training import replicas
 from hf_quzo.training.health import Health
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # since which the state of qrge2 holds its subspaces
 
 
 class QuZOOptimizer(torch.optim.Optimizer):

@@ -92,8 +92,9 @@ class Job:
             return config.max_steps
         if "num_train_epochs" in self.settings:
             return math.ceil(config.num_train_epochs * epoch)
-        if (estimator or self.likely_estimator()) != "probe":
-            return 1_000  # weight-space estimators learn one number a step
+        if (estimator := estimator or self.likely_estimator()) != "probe":
+            by_row = estimator == "qrge2" and not (self.peft or config.target_modules or config.pending_rank == 0)
+            return 500 if by_row else 1_000  # they learn one number a row, or one a step
         if isinstance(self.data.task, Generation):
             return min(max(2 * epoch, 30), 250)
         classes = len(self.data.task.labels) if isinstance(self.data.task, Classification) else 0
