@@ -39,3 +39,11 @@ def test_the_check_for_a_gpu_times_each_method(method, benchmark, tmp_path):
     result = benchmark("gpu_check").measure("cpu", save_tiny("llama", tmp_path / "base"), "int4", method)
     assert result["seconds"] > 0
     assert result["peak"] > 2**20
+
+
+def test_the_long_runs_give_curves_and_a_plot(benchmark, tmp_path):
+    long_runs, base = benchmark("long_runs"), save_tiny("llama", tmp_path / "base")
+    runs = {name: long_runs.curve("cpu", name, "int8", 10, 1e-4, task="sst2", model=base) for name in ("qrge2", "ste")}
+    assert [[step for step, _ in run["curve"]] for run in runs.values()] == [list(range(11))] * 2
+    long_runs.plot({"int8": runs}, tmp_path / "curves.png")
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")

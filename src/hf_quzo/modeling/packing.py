@@ -5,7 +5,7 @@ several options gives the same states in every row. Attention still sees whole r
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -60,6 +60,15 @@ def packing_of(block: nn.Module) -> Packing | None:
 
 
 @contextlib.contextmanager
+def unpacked(blocks: Iterable[nn.Module]) -> Iterator[None]:
+    """Within the context, these blocks' layers see every token of a batch in its place."""
+    with contextlib.ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(replaced(block, "stays_unpacked", True))
+        yield
+
+
+@contextlib.contextmanager
 def computing_less(model: nn.Module, inputs: Mapping[str, Tensor]) -> Iterator[None]:
     """For one pass over these inputs. Outputs at padding are not meaningful."""
     config, mask = without_peft(model).config, inputs.get("attention_mask")
@@ -89,7 +98,8 @@ def _run_packed(
 def _needs_every_token(block: nn.Module) -> bool:
     """In training, dropout sets equal tokens apart and checkpointing runs the block again later. An estimator may
     perturb each row in its own way."""
-    return block.training or any(isinstance(part, QuantLinear) and part.override for part in block.modules())
+    is_perturbed = any(isinstance(part, QuantLinear) and part.override for part in block.modules())
+    return block.training or is_perturbed or "stays_unpacked" in vars(block)
 
 
 def _attend(packing: Packing, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
