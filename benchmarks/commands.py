@@ -1,5 +1,7 @@
 """Peak memory of whole commands over one batch of real rows, above the same imports."""
 
+import importlib
+import json
 import os
 from pathlib import Path
 
@@ -11,6 +13,9 @@ from tuning import BATCH, job_for, take_steps
 from hf_quzo.cli import main
 from hf_quzo.workflow.memory import peak_memory_bytes
 
+# What the commands import only when they come to need it.
+for name in ("hf_quzo.workflow.stages", "rouge_score.rouge_scorer", "sacrebleu", "scipy.stats", "sklearn.metrics"):
+    importlib.import_module(name)
 IMPORTS, STEPS = psutil.Process().memory_info().rss, 2
 
 
@@ -49,3 +54,10 @@ def lora(device: str, task: str, model: str, weights: str, folder: str) -> Resul
     job.train_rows = job.train_rows[:BATCH]
     take_steps(RIVALS["lora"](folder, weights, device, checkpointing=True)[1], job, STEPS)
     return peak()
+
+
+def train_trec(device: str, model: str, steps: int, folder: str) -> Result:
+    """The whole command on int4, scored on all the validation rows."""
+    flags = ["--data", Path(os.environ["QUZO_DATA"], "trec"), "--config", HERE.parent / "examples/recipes/trec.yaml"]
+    flags += ["--model", model, "--weights", "int4", "--max_steps", steps, "--output_dir", folder, "--overwrite"]
+    return quzo("train", *flags) | json.loads(Path(folder, "results.json").read_text())

@@ -24,7 +24,11 @@ def main() -> None:
                 )
                 cells = f"{predict:.0f}", f"{train:.0f}", f"{train / predict:.2f}", f"{lora:.0f}", f"{train / lora:.2f}"
                 print_row(name, allocator, *cells)
-    if suite.wants("7B"):
+    if suite.wants("SmolLM2-1.7B"):
+        folder, model = str(suite.options.results / "trec-large"), "HuggingFaceTB/SmolLM2-1.7B"
+        run = suite.run("commands.train_trec", environment=ALLOCATORS["tight"], model=model, steps=30, folder=folder)
+        print(f"\n1.7B: TREC {run['after']['accuracy']:.1%} in {run['peak_memory_bytes'] / 2**30:.2f} GiB with imports")
+    if suite.wants("LLaMA-7B"):
         folder = str(suite.options.results / "llama-7b-shaped")
         suite.run("passes.write_7b", folder=folder)
         print(f"\n7B: {suite.run('passes.tune_7b', folder=folder)['total'] / 2**30:.2f} GiB, imports included")
