@@ -21,6 +21,9 @@ def main() -> None:
                 f"{timed['fp32'] / timed['forward']:.2f}",
                 f"{timed['step'] / timed['forward'] / 2:.2f}",
             )
+    if suite.wants("threads"):
+        seconds = suite.run("passes.time_threads")
+        print(f"\nA step is {seconds['1'] / seconds['2']:.2f} times as quick on two threads as on one.")
     if suite.wants("activations"):
         print_header("activations", "TREC after 40 steps")
         for activations in ("int8", "float"):

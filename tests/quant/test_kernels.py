@@ -65,3 +65,12 @@ def test_int8_activations_stay_close_to_float_ones():
 def test_int8_activations_are_refused_for_float8_weights():
     with pytest.raises(QuZOError, match="activations='float'"):
         quantize(tiny_model(), "float8", activations="int8")
+
+
+@pytest.mark.parametrize(("asked", "after_the_move"), [("auto", False), ("int8", True)])
+def test_auto_is_chosen_again_where_the_model_is_moved_to(asked, after_the_move, monkeypatch):
+    monkeypatch.setattr(matmul, "integer_kernel", lambda *_: matmul.float_product)
+    model = quantize(tiny_model(width=256), activations=asked)
+    assert all(layer.int8_activations for layer in quantized_layers(model).values())
+    monkeypatch.setattr(matmul, "integer_kernel", lambda *_: None)
+    assert {layer.int8_activations for layer in quantized_layers(model.to("cpu")).values()} == {after_the_move}

@@ -41,7 +41,7 @@ def logits_at(
 def _bare_projection(model: nn.Module, hidden: Tensor, head: Head) -> Any:
     """The output embedding, if that is all there is to the head: nothing before it, and no scale or cap after it."""
     projection = without_peft(model).get_output_embeddings()
-    if not (len(hidden) and is_divisible(projection)):
+    if not (len(hidden) and is_divisible(projection, hidden.device)):
         return None
     if torch.is_grad_enabled() and any(part.requires_grad for part in projection.parameters()):
         return None

@@ -185,7 +185,7 @@ def describe(model: Any) -> QuantizationRecord:
     record = QuantizationRecord(
         weights=GGUF if hasattr(model, "gguf_source") else "int4" if first.grid.name == FOUR_BITS else first.grid.name,
         tied=shares_codes(model),
-        activations="int8" if first.int8_activations else "float",
+        activations="int8" if any(layer.int8_activations for layer in layers.values()) else "float",
         modules=modules_of(model),
         pending={name: layer.pending_left.shape[1] for name, layer in layers.items() if layer.pending_left is not None},
         half_buffers={name: dtype for name, dtype in dtypes.items() if dtype in HALF_TYPES},

@@ -6,16 +6,19 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.quant.layouts.blocks import Blocks
+from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.matmul import compute_dtype
 
 LOGITS_IN_A_TILE, DEVICE_FACTOR = 2**19, 32
 NEGLIGIBLE = 3e-4  # a token that is less likely at every position enters the gradient through its tile's mean
 
 
-def is_divisible(projection: Any) -> bool:
-    """Whether rows can be read from it directly. A hook or a wrapper would be passed by."""
-    is_plain = type(projection) is nn.Linear or isinstance(getattr(projection, "matrix", None), Blocks)
-    return is_plain and getattr(projection, "pending_left", None) is None and not hasattr(projection, "_hf_hook")
+def is_divisible(projection: Any, device: torch.device) -> bool:
+    """Whether its rows are on the device and can be read directly. An adapter or a perturbation would be passed by."""
+    if type(projection) is QuantLinear:
+        is_bare = projection.pending_left is None and projection.override is None
+        return is_bare and isinstance(projection.matrix, Blocks) and projection.codes.device == device
+    return type(projection) is nn.Linear and projection.weight.device == device
 
 
 def weights_of(projection: Any, tokens: Tensor | slice) -> Tensor:
