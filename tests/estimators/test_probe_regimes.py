@@ -28,7 +28,7 @@ def tuned_blocks(model):
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])
-def test_text_is_learnt_in_half_of_the_blocks_and_all_of_it_is_rounded_in(weights, tmp_path):
+def test_text_is_learnt_in_the_top_blocks_and_all_of_it_is_rounded_in(weights, tmp_path):
     trainer = trainer_for(tmp_path, **text_run(weights=weights, max_steps=12))
     assert gain(trainer) > 0.3
     assert tuned_blocks(trainer.model) == [3, 4, 5]

@@ -6,12 +6,13 @@ from typing import Any
 
 from hf_quzo.errors import QuZOError
 
-TEXT_TOKENS_A_ROW = 3  # scored ones, on average, from which the text preset applies
+TEXT_TOKENS_A_ROW = 8  # scored ones, on average, from which the text preset applies
+NOISIEST_LOSS = 2.0
 
 
 @dataclass(frozen=True)
 class ProbeConfig:
-    """The settings of `probe`. The defaults are the `labels` preset: a causal model scored at a token or two a row.
+    """The settings of `probe`. The defaults are the `labels` preset: a causal model scored at a few tokens a row.
 
     Counts are for a whole step, so that accumulation and more processes cost no more memory. `QuZOConfig`'s
     `perturbation_scale`, `num_perturbations` and `pending_rank` overrule the fields of the same meaning.
@@ -46,6 +47,7 @@ class ProbeConfig:
         largest_response: Responses are clipped to this many times their median before they are pooled.
         damping: The ridge's λ for each effective direction of the gradients, relative to the inputs' size.
         extra_damping: A part of λ that does not grow with those directions.
+        loss_damping: A part of λ for each nat of the loss, since text that is hard to predict is mostly noise.
         damped_tokens: λ grows with the number of learnt tokens, between these bounds.
         centring: How far λ follows the inputs' variance (1) rather than their mean square (0).
         longest_input: Inputs are clipped to this many times their median norm.
@@ -94,6 +96,7 @@ class ProbeConfig:
 
     damping: float = 0.25
     extra_damping: float = 0.3
+    loss_damping: float = 0.0
     damped_tokens: tuple[int, int] = (16, 64)
     centring: float = 0.7
     longest_input: float = 2.0
@@ -133,16 +136,17 @@ class ProbeConfig:
     def step_limit(self, copies_a_token: float) -> float:
         return self.longest_step * (math.sqrt(copies_a_token / self.step_grows_from) if self.step_grows_from else 1)
 
-    def ridge_damping(self, tokens: int, directions: float) -> float:
+    def ridge_damping(self, tokens: int, directions: float, loss: float = 0.0) -> float:
         """With many tokens and many directions, a light damping would learn each token by heart."""
         fewest, most = self.damped_tokens
-        return (self.damping * directions + self.extra_damping) * min(max(tokens, fewest), most) / fewest
+        extra = self.extra_damping + self.loss_damping * min(abs(loss), NOISIEST_LOSS)
+        return (self.damping * directions + extra) * min(max(tokens, fewest), most) / fewest
 
 
 PRESETS = {
     "labels": ProbeConfig(),
-    # Among so many tokens few are copied, and a light damping would learn each one by heart.
-    "text": ProbeConfig(late_copies=4, own_weight=0.75, extra_damping=1.0),
+    # Among so many tokens few are copied, so all rests on the Jacobians, which hold best near the top.
+    "text": ProbeConfig(depth=0.34, noise_groups=5, own_weight=0.0, damping=0.1, extra_damping=0.0, loss_damping=1.2),
     # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
     "encoder": ProbeConfig(
         depth=0.75,

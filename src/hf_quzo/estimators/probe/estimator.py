@@ -98,7 +98,9 @@ class Probe(Estimator):
         """One pass in which each copy is perturbed at one layer, which also shows how much each layer matters."""
         if not (scored := locate_scored(self.blocks, loss)).any():
             return False
-        if "gains" not in self.state and "text" in self._layers_in and scored.sum() >= TEXT_TOKENS_A_ROW * len(scored):
+        has_jacobians = all(target.name in self._noise_of for target in self.layers)
+        is_text = "text" in self._layers_in and scored.sum() >= TEXT_TOKENS_A_ROW * len(scored)
+        if "gains" not in self.state and is_text and has_jacobians:
             self.adopt({"regime": "text"})
         plan = make_plan(scored, replace(step, num_shards=1), len(self.layers), self.config)
         plan = replace(plan, owners=plan.owners[: self.config.calibration_tokens], anchors=0)

@@ -98,7 +98,8 @@ def layer_changes(
     g = own·ξ + σ·direct·(path + Kᵀ) in a layer that writes to the residual stream, and (own + pooled)·ξ in any other.
     """
     tokens, rows = len(found.tokens), _rows(parts, found.tokens.cpu(), config.anchors)
-    damping, noise, mixed = config.ridge_damping(tokens, found.directions), None, torch.empty(0)
+    damping = config.ridge_damping(tokens, found.directions, sum(float(part.loss) for part in parts))
+    noise, mixed = None, torch.empty(0)
     for index, layer in enumerate(layers):
         device, writes = layer.target.device, layer.noise in found.remembered
         if noise != (noise := layer.noise):
