@@ -11,7 +11,7 @@ from harness import Suite, print_header, print_row, summary
 BITS, GRIDS = (8, 4, 2), {"float8": {"weights": "float8"}, "int8": {}, "int4": {"weights": "int4"}}
 DIRECTION_STEPS, GRADIENT_STEPS = 60, 20
 ONE_DIRECTION = {"target_modules": "all-linear"}  # for the batch, in every layer
-QUICK_STEPS = {"trec": 500, "sst2": 150}
+QUICK_STEPS = {"trec": 500, "sst2": 120}
 
 
 def main() -> None:

@@ -7,6 +7,8 @@ from hub import running_hub
 from processes import ROOT, run_python
 from tiny import save_tiny
 
+from hf_quzo.quant import quantized_layers
+
 
 def losses(output):
     return tuple(map(float, re.search(r"held-out .*: ([\d.]+) -> ([\d.]+)", output).groups()))
@@ -20,7 +22,7 @@ def test_an_example_runs_on_a_tiny_model(script, tmp_path, monkeypatch, capsys):
     before, after = losses(capsys.readouterr().out)
     assert trainer.estimator.name == {"custom_estimator": "onesided", "custom_metric": "qrge2"}.get(script, "probe")
     if script == "custom_metric":  # a random model has no F1 to speak of
-        assert trainer.state.log_history[0]["codes_changed"] > 0
+        assert any(layer.tuned for layer in quantized_layers(trainer.model).values())
     else:
         assert after < before
 

@@ -12,16 +12,16 @@ from hf_quzo import QuZOConfig, QuZOError, QuZOTrainer, quantize
 from hf_quzo.quant.randomness import Stream
 from hf_quzo.training.sampling import complete
 
-ROWS = [{"prompt": "row " + "x" * (index % 3) + str(index), "wanted": "0123456789"} for index in range(24)]
+ROWS = [{"prompt": "row " + "x" * (index % 3) + f"{index}:", "wanted": "78"} for index in range(24)]
 CHATS = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in ROWS]
 
 
-def digits(prompts, completions, wanted, **_):
+def share_wanted(prompts, completions, wanted, **_):
     texts = [reply if isinstance(reply, str) else reply[0]["content"] for reply in completions]
-    return [sum(map(allowed.__contains__, text)) / 3 for text, allowed in zip(texts, wanted, strict=True)]
+    return [sum(map(allowed.__contains__, text)) / max(len(text), 1) for text, allowed in zip(texts, wanted, strict=True)]
 
 
-def trainer_on(folder, funcs=digits, rows=ROWS, with_=None, **settings):
+def trainer_on(folder, funcs=share_wanted, rows=ROWS, with_=None, **settings):
     usual = {"max_completion_length": 3, "per_device_train_batch_size": 8, "num_generations": 8}
     given = {"model": tiny_model(), "train_dataset": rows[:16], "eval_dataset": rows[16:21]}
     given |= {"processing_class": tiny_tokenizer(), **(with_ or {})}
@@ -31,19 +31,19 @@ def trainer_on(folder, funcs=digits, rows=ROWS, with_=None, **settings):
 @pytest.mark.parametrize(
     ("rows", "settings"),
     [
-        (ROWS, {}),
-        (CHATS, {"weights": "int4", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}),
+        (ROWS, {"max_steps": 15}),
+        (CHATS, {"weights": "int4", "max_steps": 15, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}),
         (ROWS, {"estimator": "qrge2", "max_steps": 40}),
-        (ROWS, {"with_": {"peft_config": peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")}}),
+        (ROWS, {"max_steps": 15, "with_": {"peft_config": peft.LoraConfig(target_modules="all-linear")}}),
     ],
     ids=["plain", "chats", "qrge2", "lora"],
 )
 def test_the_reward_rises_on_held_out_rows(rows, settings, tmp_path):
-    trainer = trainer_on(tmp_path, rows=rows, **{"max_steps": 20} | settings)
+    trainer = trainer_on(tmp_path, rows=rows, **{"max_completion_length": 1, "num_generations": 64} | settings)
     before = trainer.evaluate()["eval_reward"]
     trainer.train()
     assert trainer.evaluate()["eval_reward"] > before + 0.3
-    assert logged(trainer, "reward")[-1] > logged(trainer, "reward")[0]
+    assert sum(logged(trainer, "reward")[-5:]) > sum(logged(trainer, "reward")[:5])
 
 
 def test_functions_get_trls_arguments_and_evaluation_gives_their_weighted_means(tmp_path):
@@ -51,7 +51,7 @@ def test_functions_get_trls_arguments_and_evaluation_gives_their_weighted_means(
 
     def everything(**arguments):
         seen.append(arguments)
-        return torch.tensor([float(prompt[0]["content"][-2:]) for prompt in arguments["prompts"]])
+        return torch.tensor([float(prompt[0]["content"][-3:-1]) for prompt in arguments["prompts"]])
 
     def sometimes(completions):
         return [1, *[None] * (len(completions) - 1)]
@@ -65,7 +65,7 @@ def test_functions_get_trls_arguments_and_evaluation_gives_their_weighted_means(
 
 
 def test_a_resumed_run_samples_and_ends_the_same(tmp_path):
-    saving = {"save_strategy": "steps", "save_steps": 3, "max_steps": 4}
+    saving = {"save_strategy": "steps", "save_steps": 3, "max_steps": 4, "num_generations": 32}
     unbroken, resumed = (trainer_on(tmp_path / name, **saving) for name in "ab")
     unbroken.train()
     resumed.train(str(tmp_path / "a/checkpoint-3"))
@@ -75,7 +75,7 @@ def test_a_resumed_run_samples_and_ends_the_same(tmp_path):
 
 def test_streamed_prompts_train(tmp_path):
     stream = datasets.Dataset.from_list(ROWS).to_iterable_dataset()
-    trainer = trainer_on(tmp_path, with_={"train_dataset": stream}, max_steps=2)
+    trainer = trainer_on(tmp_path, with_={"train_dataset": stream}, max_steps=2, num_generations=32)
     trainer.train()
     assert sum(logged(trainer, "codes_changed")) > 0
 

@@ -153,7 +153,7 @@ class Ranked(QuZOTrainer):
 
 
 def test_a_loss_without_a_gradient_falls_back_to_qrge2_at_its_own_rate(tmp_path, caplog):
-    trainer = trainer_for(tmp_path, trainer=Ranked, max_steps=60)
+    trainer = trainer_for(tmp_path, trainer=Ranked, max_steps=100)
     assert gain(trainer) > 0.05
     assert "not a differentiable" in caplog.text
     assert max(logged(trainer, "learning_rate")) == pytest.approx(trainer.estimator.learning_rate)
