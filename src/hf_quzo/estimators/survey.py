@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.estimators.base import BatchLoss, Loss
+from hf_quzo.modeling.packing import unpacked
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.randomness import Stream
 
@@ -78,6 +79,7 @@ class Survey:
             for name, layer in self.layers.items():
                 stack.enter_context(layer.register_forward_pre_hook(partial(keep, name)))
             stack.enter_context(self.upper[0].register_forward_hook(keep_stream))
+            stack.enter_context(unpacked(self.upper))
             leaves = stack.enter_context(output_as_leaf(self.upper[-1]))
             losses = loss.by_row()
             total = losses.sum()
