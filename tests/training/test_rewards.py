@@ -18,7 +18,9 @@ CHATS = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row 
 
 def share_wanted(prompts, completions, wanted, **_):
     texts = [reply if isinstance(reply, str) else reply[0]["content"] for reply in completions]
-    return [sum(map(allowed.__contains__, text)) / max(len(text), 1) for text, allowed in zip(texts, wanted, strict=True)]
+    return [
+        sum(map(allowed.__contains__, text)) / max(len(text), 1) for text, allowed in zip(texts, wanted, strict=True)
+    ]
 
 
 def trainer_on(folder, funcs=share_wanted, rows=ROWS, with_=None, **settings):
@@ -32,7 +34,10 @@ def trainer_on(folder, funcs=share_wanted, rows=ROWS, with_=None, **settings):
     ("rows", "settings"),
     [
         (ROWS, {"max_steps": 15}),
-        (CHATS, {"weights": "int4", "max_steps": 15, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}),
+        (
+            CHATS,
+            {"weights": "int4", "max_steps": 15, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2},
+        ),
         (ROWS, {"estimator": "qrge2", "max_steps": 40}),
         (ROWS, {"max_steps": 15, "with_": {"peft_config": peft.LoraConfig(target_modules="all-linear")}}),
     ],
