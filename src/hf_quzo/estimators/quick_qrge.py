@@ -25,8 +25,8 @@ DEPTH = 0.4  # the upper share of the blocks that is tuned
 RANK = 32
 # Lengths relative to a token's residual stream, at the default perturbation_scale and learning_rate of 1%.
 PERTURBATION, STEP = 0.04, 0.1
-LARGEST_GAIN = 12.0
-GUESS_MEMORY, GUESS_DAMPING = 0.97, 0.2
+LARGEST_GAIN = 12.0  # see `_boosts`
+GUESS_MEMORY, GUESS_DAMPING = 0.97, 0.2  # see `_guess_weights`
 
 
 @dataclass
@@ -50,6 +50,9 @@ class QuickQRGE2(QRGE2):
         QuZOConfig("out", estimator="qrge2", max_steps=500)
         ```
     """
+
+    _survey: Survey | None
+    _shares: bool | None  # whether the lower blocks can run once for all passes
 
     def __init__(self) -> None:
         super().__init__(normalized=True)

@@ -33,7 +33,8 @@ class RewardFuncs:
 
     def score(self, rows: list[Mapping[str, Any]], texts: list[str], **extras: Any) -> Tensor:
         """(rows, functions), with NaN where a function returned None because it does not apply to the row."""
-        arguments = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+        keys = dict.fromkeys(key for row in rows for key in row)
+        arguments: dict[str, Any] = {key: [row.get(key) for row in rows] for key in keys}
         prompts = arguments.pop("prompt")
         completions = [
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
