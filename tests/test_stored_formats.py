@@ -38,7 +38,7 @@ def test_a_stored_checkpoint_resumes(version, expected, tmp_path):
     assert [entry["step"] for entry in trainer.state.log_history if "loss" in entry] == list(range(1, 9))
 
 
-@pytest.mark.parametrize("version", ["v1"])
+@pytest.mark.parametrize("version", ["v1", "v2/blackbox"])
 def test_a_stored_vector_works_with_its_generator(expected):
     found = predict(Provider.open("generator"), "vector", ROWS, quiet=True)
     assert [row["confidence"] for row in found] == pytest.approx(expected["confidences"], abs=1e-3)

@@ -32,12 +32,20 @@ def base(tmp_path_factory):
     return save_tiny("llama", tmp_path_factory.mktemp("base"))
 
 
+def pretrained(base, folder, layout):
+    other_task = [{"text": f"item {index}", "label": "ab"[index % 2]} for index in range(20)]
+    pretrain(base, [other_task], folder, layout=layout, max_steps=3, quiet=True)
+    return folder
+
+
 @pytest.fixture(scope="session")
 def generator(base, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("generator")
-    other_task = [{"text": f"item {index}", "label": "ab"[index % 2]} for index in range(20)]
-    pretrain(base, [other_task], folder, max_steps=3, quiet=True)
-    return folder
+    return pretrained(base, tmp_path_factory.mktemp("generator"), None)
+
+
+@pytest.fixture(scope="session")
+def prefix_provider(base, tmp_path_factory):
+    return Provider.open(pretrained(base, tmp_path_factory.mktemp("prefix"), "prefix"))
 
 
 @pytest.fixture(scope="session")

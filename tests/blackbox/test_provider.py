@@ -1,4 +1,6 @@
+import itertools
 import json
+import random
 import shutil
 
 import pytest
@@ -7,11 +9,15 @@ from runs import same
 from tiny import save_tiny, tiny_tokenizer
 
 from hf_quzo import QuZOError, load_model
-from hf_quzo.blackbox import PromptGenerator, Provider, pretrain
+from hf_quzo.blackbox import Provider, pretrain
+from hf_quzo.blackbox.deep import TASK_DISTANCE
+from hf_quzo.blackbox.made_tasks import families_of
+from hf_quzo.tasks import Example, TaskOptions
+from hf_quzo.tasks.template import Prompt
 
 
-def test_scores_are_the_models_likelihoods_after_the_generated_prompt(provider, generator, base):
-    model, prompter, encode = load_model(base), PromptGenerator.load(generator), tiny_tokenizer().encode
+def test_scores_are_the_models_likelihoods_after_a_generated_prefix(prefix_provider, base):
+    model, prompter, encode = load_model(base), prefix_provider.model.generator, tiny_tokenizer().encode
     z, embed, context = torch.linspace(-1, 1, 500), model.get_input_embeddings(), torch.tensor(encode("Good?"))
     expected = []
     with torch.no_grad():
@@ -24,27 +30,53 @@ def test_scores_are_the_models_likelihoods_after_the_generated_prompt(provider, 
         {"text": "Good?", "candidates": ["a", "b", "never"]},
     ]
     assert prompt.shape == (10, 64)
-    assert provider.score([z.tolist()], inputs)[0][1] == pytest.approx(expected, abs=1e-4)
+    assert prefix_provider.score([z.tolist()], inputs)[0][1] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("layout", ["deep", "prefix"])
 @pytest.mark.parametrize(("method", "steps"), [("backprop", 20), ("forward", 80)])
-def test_pretraining_lowers_the_loss_and_leaves_the_model_alone(method, steps, base, tmp_path):
+def test_pretraining_lowers_the_loss_and_leaves_the_model_alone(method, steps, layout, base, tmp_path):
     choices = [{"question": "Which?", "choices": ["this", "that"], "answer": "this"}] * 2
-    results = pretrain(
-        base, [choices, [{"prompt": "Say", "completion": "so"}]], tmp_path, method=method, max_steps=steps, quiet=True
-    )
+    tasks = [choices, [{"prompt": "Say", "completion": "so"}]]
+    results = pretrain(base, tasks, tmp_path, method=method, layout=layout, max_steps=steps, quiet=True)
     assert results["last_loss"] < results["first_loss"]
     opened = Provider.open(tmp_path)
     assert same(opened.model.language_model, load_model(base))
-    assert opened.model.generator.z0.any()
+    assert (opened.info()["layout"], any(opened.info()["z0"])) == (layout, layout == "prefix")
     with pytest.raises(QuZOError, match="holds a generator"):
         pretrain(base, [choices], tmp_path)
+
+
+def test_stage_one_gives_each_task_an_axis_that_steers_towards_it(base, tmp_path):
+    """The two tasks contradict each other, so no one prompt could serve both."""
+    texts = [f"{index} {'++++' if index % 2 else '----'}" for index in range(40)]
+    tasks = [[{"text": text, "label": words[i % 2]} for i, text in enumerate(texts)] for words in ("ab", "ba")]
+    pretrain(base, [(rows, TaskOptions(template="{text}=")) for rows in tasks], tmp_path, max_steps=20, quiet=True)
+    inputs = [{"text": f"{text}=", "candidates": ["a", "b"]} for text in texts]
+    vectors = [[0.0] * 500, *(TASK_DISTANCE * torch.eye(500)[:2]).tolist()]
+    scores = torch.tensor(Provider.open(tmp_path).score(vectors, inputs))
+    margins = scores[..., 1] - scores[..., 0]
+    untuned, first, second = margins[:, 1::2].mean(1) - margins[:, ::2].mean(1)
+    assert first - 0.05 > untuned > second + 0.05
+
+
+def test_made_tasks_have_true_labels_and_axes_after_the_given_ones():
+    words = ("x", "y", "z")
+    rows = [Example(Prompt(("", ""), (" ".join([f"w{i}"] * 9),)), words, i % 3) for i in range(30)]
+    classes, _, pairs = families_of([(rows, True), (rows[:1], False)], random.Random(0))
+    assert sorted([*classes.axes, 1, *pairs.axes]) == list(range(11))
+    made = [[wording(row) for row in rows[:3]] for wording in classes.axes.values()]
+    labellings = [(task[0].candidates, tuple(row.gold for row in task)) for task in made]
+    assert labellings[0] == (words, (0, 1, 2))
+    assert len(set(labellings)) == 7
+    for pair in itertools.islice(pairs.draw(random.Random(0)), 50):
+        assert pair.gold == (pair.prompt.values[0] == pair.prompt.values[1])
 
 
 def test_another_model_or_a_newer_format_is_refused(generator, tmp_path):
     with pytest.raises(QuZOError, match="is not the model"):
         Provider.open(generator, save_tiny("llama", tmp_path / "other", seed=1))
     record = shutil.copytree(generator, tmp_path / "copy") / "generator.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
-    with pytest.raises(QuZOError, match="format version 2"):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 3}))
+    with pytest.raises(QuZOError, match="format version 3"):
         Provider.open(tmp_path / "copy")

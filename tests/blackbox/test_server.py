@@ -25,7 +25,7 @@ def test_the_server_returns_scores_and_text_and_nothing_else(provider, serving):
     with serving(create_app(provider)) as url:
         assert post(url, GOOD).json() == {"scores": provider.score([ZERO], [ITEM])}
         assert BlackBoxClient(url).generate(ZERO, ["a", "b"], 5) == provider.generate(ZERO, ["a", "b"], 5)
-        assert BlackBoxClient(url).info().keys() == {"version", "fingerprint", "z0", "limits"}
+        assert BlackBoxClient(url).info().keys() == {"version", "fingerprint", "layout", "z0", "limits"}
         schema = httpx2.get(f"{url}/openapi.json", trust_env=False).json()
     assert schema["paths"].keys() == {"/v1/info", "/v1/score", "/v1/generate"}
 

@@ -1,30 +1,33 @@
 import json
+import math
+import random
 import subprocess
 import sys
 
 import httpx2
-import numpy as np
 import pytest
 from processes import environment, run_python
 from starlette.requests import Request
 from starlette.responses import Response
 
 from hf_quzo import QuZOError
-from hf_quzo.blackbox import BlackBoxClient, CBPConfig, CBPTuner, create_app, predict
-from hf_quzo.blackbox.search import Search, cross_entropy
+from hf_quzo.blackbox import BlackBoxClient, CBPConfig, CBPTuner, Limits, Provider, create_app, predict
+from hf_quzo.blackbox.requests import Requests
 from hf_quzo.cli import main
+from hf_quzo.tasks import Example
+from hf_quzo.tasks.template import Prompt
 
 
 class Counting:
-    """A back end that counts evaluations, and dies after `lives` of them."""
+    """A back end that counts evaluations, and dies once it has answered `lives` of them."""
 
     def __init__(self, provider, lives=None):
         self.provider, self.info, self.lives, self.count = provider, provider.info, lives, 0
 
     def score(self, vectors, inputs, **options):
-        if self.count == self.lives:
+        if self.lives is not None and self.count >= self.lives:
             raise KeyboardInterrupt
-        self.count += len(vectors)
+        self.count += len(vectors) * math.ceil(len(inputs) / 32)
         return self.provider.score(vectors, inputs, **options)
 
 
@@ -62,34 +65,68 @@ def test_the_budget_holds_and_too_small_a_one_keeps_z0(budget, provider, private
         tune(backend, tmp_path, private_rows)
 
 
-def test_tuning_beats_z0(provider, private_rows, tmp_path):
-    results = tune(provider, tmp_path, private_rows, budget=100)
+def accuracy(backend, folder, rows):
+    return sum(row["prediction"] == row["label"] for row in predict(backend, folder, rows, quiet=True)) / len(rows)
+
+
+@pytest.mark.parametrize("calibrate", [True, False])
+@pytest.mark.parametrize("backend", ["provider", "prefix_provider"])
+def test_tuning_beats_z0(backend, calibrate, private_rows, tmp_path, request):
+    results = tune(request.getfixturevalue(backend), tmp_path, private_rows, budget=100, calibrate=calibrate)
     assert results["kept"] == "tuned"
+    assert results["after"]["loss"] < results["calibrated" if calibrate else "before"]["loss"]
+    assert calibrate or json.loads((tmp_path / "vector.json").read_text())["format_version"] == 1
+
+
+class Biased(Counting):
+    """Under z0 it tells the classes apart, yet always prefers one word. Any other vector only adds noise."""
+
+    def score(self, vectors, inputs, **options):
+        def margin(vector, text):
+            return 1.0 * ("++" in text) + any(vector) * random.Random(f"{vector}{text}").gauss(0, 5)
+
+        return [[[-9.0, margin(vector, item["text"]) - 3] for item in inputs] for vector in vectors]
+
+
+def test_z0_is_kept_when_the_search_does_harm_and_predict_applies_its_calibration(provider, private_rows, tmp_path):
+    backend = Biased(provider)
+    results = tune(backend, tmp_path, private_rows)
+    assert (results["kept"], vector_in(tmp_path)) == ("z0", provider.info()["z0"])
+    assert (results["before"]["balanced_accuracy"], results["calibrated"]["balanced_accuracy"]) == (0.5, 1)
+    assert accuracy(backend, tmp_path, private_rows) == 1
+
+
+@pytest.mark.parametrize(
+    ("calibration", "error"),
+    [
+        ({"matrix": [[1, 0]], "bias": [0, 0]}, "damaged"),
+        ({"matrix": [[1]], "bias": 0}, "damaged"),
+        ({"matrix": [[1, 0], [0, None]], "bias": [0, 0]}, "damaged"),
+        ({"matrix": [[1]], "bias": [0]}, "calibrated for 1 labels"),
+    ],
+)
+def test_a_calibration_that_does_not_fit_is_refused(calibration, error, provider, private_rows, tmp_path):
+    tune(provider, tmp_path, private_rows, budget=0)
+    path = tmp_path / "vector.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"calibration": calibration}))
+    with pytest.raises(QuZOError, match=error):
+        predict(provider, tmp_path, private_rows, quiet=True)
+
+
+def test_multiple_choice_with_uneven_options_is_tuned_without_calibration(provider, tmp_path):
+    options = [["aa", "bb"], ["cc", "aa", "bb"], ["bb", "aa"]]
+    rows = [{"question": f"Which {index}?", "choices": options[index % 3], "answer": "bb"} for index in range(40)]
+    results = tune(provider, tmp_path, rows, batch_size=8)
+    assert "calibrated" not in results
     assert results["after"]["loss"] < results["before"]["loss"]
 
 
-def test_z0_is_kept_when_the_search_does_harm(provider, private_rows, tmp_path):
-    class Hostile(Counting):
-        def score(self, vectors, inputs, **options):
-            sign = 1 if vectors[0] == provider.info()["z0"] else -1
-            return [[[0.0, sign * (1.0 if "++" in item["text"] else -1.0)] for item in inputs]]
-
-    assert tune(Hostile(provider), tmp_path, private_rows)["kept"] == "z0"
-    assert vector_in(tmp_path) == provider.info()["z0"]
-
-
-def test_the_guided_search_beats_plain_cma_es_and_leaves_numpys_generator_alone():
-    chance, state = np.random.default_rng(0), np.random.get_state()[1].copy()
-    effect = chance.normal(size=(64, 3, 4)) @ chance.normal(size=(4, 500)) / 200
-    golds, weights = (effect @ chance.normal(size=500)).argmax(1), np.ones(64)
-    losses = []
-    for guided in (True, False):
-        search = Search([0.0] * 500, 1.0, 20, 0, guided)
-        for _ in range(5):
-            search.tell(np.stack([effect @ z for z in search.ask()]), golds, weights)
-        losses.append(cross_entropy(effect @ search.best_guess, golds, weights)[0])
-    assert losses[0] < 0.8 * losses[1]
-    assert (np.random.get_state()[1] == state).all()
+@pytest.mark.parametrize("limits", [Limits(vectors=2, inputs=2), Limits(work=30)])
+def test_a_population_is_split_to_fit_the_servers_limits(limits, provider, generator):
+    vectors = [[index / 50] * 500 for index in range(5)]
+    examples = [Example(Prompt(("", ""), (f"text {index}",)), ("a", "b")) for index in range(3)]
+    found = Requests(Provider.open(generator, limits=limits)).scores_under(vectors, examples)
+    assert found == pytest.approx(Requests(provider).scores_under(vectors, examples), abs=1e-2)
 
 
 def test_a_killed_run_resumes_without_paying_twice(provider, private_rows, tmp_path):
@@ -126,7 +163,7 @@ def test_with_public_data_no_private_row_or_label_crosses_the_wire(
         tune(BlackBoxClient(url), tmp_path, private_rows, budget=20, **local)
     sent = [item for body in seen if body for item in json.loads(body)["inputs"]]
     assert b"secret" not in b"".join(seen)
-    assert len(sent) > 100
+    assert len(sent) > 50
     assert all(item.keys() == {"text", "candidates"} and item["candidates"] == ["no", "up"] for item in sent)
     shown = CBPTuner(None, CBPConfig(tmp_path / "dry", **local)).dry_run(private_rows)
     assert all(item in shown for item in sent)

@@ -9,7 +9,7 @@ from hf_quzo._lazy import lazy_getattr
 
 if TYPE_CHECKING:
     from hf_quzo.blackbox.client import BlackBoxClient
-    from hf_quzo.blackbox.generator import PromptGenerator
+    from hf_quzo.blackbox.generator import DeepPromptGenerator, PromptGenerator
     from hf_quzo.blackbox.prediction import predict
     from hf_quzo.blackbox.pretraining import pretrain
     from hf_quzo.blackbox.protocol import Limits
@@ -21,6 +21,7 @@ __all__ = [
     "BlackBoxClient",
     "CBPConfig",
     "CBPTuner",
+    "DeepPromptGenerator",
     "Limits",
     "PromptGenerator",
     "Provider",
@@ -31,7 +32,7 @@ __all__ = [
 ]
 _HOMES = {
     "client": ("BlackBoxClient",),
-    "generator": ("PromptGenerator",),
+    "generator": ("DeepPromptGenerator", "PromptGenerator"),
     "prediction": ("predict",),
     "pretraining": ("pretrain",),
     "protocol": ("Limits",),

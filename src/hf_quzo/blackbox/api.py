@@ -55,6 +55,7 @@ class GenerateReply(BaseModel):
 class Info(BaseModel):
     version: int
     fingerprint: str = Field(description="Of the model and the generator. A vector is valid for one fingerprint.")
+    layout: str = Field("prefix", description="If it is deep, the vectors of one request share the reading of a text.")
     z0: list[float]
     limits: dict[str, int]
 

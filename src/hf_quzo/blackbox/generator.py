@@ -1,6 +1,7 @@
 """The provider's prompt generator, and its folder."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,16 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError, check_format_version
+from hf_quzo.modeling.blocks import find_blocks
+from hf_quzo.modeling.structure import top_stack_of
 from hf_quzo.modeling.weight_files import open_weights
 from hf_quzo.quant.randomness import Stream
 from hf_quzo.storage import recover, write_json, writing_folder
 
 RECORD_FILE, WEIGHTS_FILE = "generator.json", "generator.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+OPEN_GATE = 1.15  # where GELU is 1
+RANDOM_AXIS = 0.04  # the size of an untrained axis's prompt, against that of the hidden states
 
 
 class PromptGenerator(nn.Module):
@@ -34,6 +39,7 @@ class PromptGenerator(nn.Module):
         ```
     """
 
+    layout = "prefix"
     projection: Tensor
     spread: Tensor
 
@@ -69,7 +75,9 @@ class PromptGenerator(nn.Module):
     def save(self, folder: str | Path) -> None:
         with writing_folder(folder) as draft:
             save_file({name: tensor.cpu() for name, tensor in self.state_dict().items()}, draft / WEIGHTS_FILE)
-            write_json(draft / RECORD_FILE, {"format_version": FORMAT_VERSION, "sizes": self.sizes, "base": self.base})
+            version = 1 if self.layout == "prefix" else FORMAT_VERSION  # so that earlier releases open what they can
+            record = {"format_version": version, "layout": self.layout, "sizes": self.sizes, "base": self.base}
+            write_json(draft / RECORD_FILE, record)
 
     @classmethod
     def load(cls, folder: str | Path) -> "PromptGenerator":
@@ -80,7 +88,8 @@ class PromptGenerator(nn.Module):
         try:
             record = json.loads(path.read_bytes())
             check_format_version(record.get("format_version"), FORMAT_VERSION, str(path))
-            generator, file = cls(**record["sizes"]), open_weights(Path(folder, WEIGHTS_FILE))
+            kind = LAYOUTS[record.get("layout", "prefix")]
+            generator, file = kind(**record["sizes"]), open_weights(Path(folder, WEIGHTS_FILE))
             generator.load_state_dict({name: file.get_tensor(name) for name in file.keys()})
             generator.base = record["base"]
         except QuZOError:
@@ -88,3 +97,64 @@ class PromptGenerator(nn.Module):
         except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
             raise QuZOError(f"The generator in {folder} is damaged ({error}). Restore it from a copy.") from None
         return generator
+
+
+class DeepPromptGenerator(PromptGenerator):
+    """p = L_U·(z ⊙ GELU(L_D·mean of the input's embeddings)), added to the inputs of some of the model's blocks.
+
+    z0 is 0, under which the model is exactly its own self. Each axis of z has a column of L_U and a gate of its own,
+    and stage 1 gives the first axes a task each. The others stay random.
+
+    Args:
+        width: Of the model's hidden states.
+        tokens: Rows of a prompt, one for each block that it steers.
+        dimensions: Of z.
+        first_block: The lowest of those blocks.
+
+    Example:
+        ```python
+        generator = DeepPromptGenerator.for_model(model)
+        ```
+    """
+
+    layout = "deep"
+    block_spreads: Tensor
+
+    def __init__(self, width: int, tokens: int, dimensions: int = 500, first_block: int = 0) -> None:
+        nn.Module.__init__(self)
+        self.sizes = {"width": width, "tokens": tokens, "dimensions": dimensions, "first_block": first_block}
+        self.tokens, self.first_block, self.base = tokens, first_block, {}
+        self.down, self.up = nn.Linear(width, dimensions), nn.Linear(dimensions, tokens * width, bias=False)
+        self.register_buffer("z0", torch.zeros(dimensions))
+        self.register_buffer("spread", torch.ones(()))
+        self.register_buffer("block_spreads", torch.ones(tokens, 1))
+
+    @classmethod
+    @torch.no_grad()
+    def for_model(cls, model: Any, seed: int = 0, **sizes: int) -> "PromptGenerator":
+        """An untrained one for the middle blocks. Lower ones steer weakly, and higher ones move all rows alike."""
+        depth, embed = len(find_blocks(model) or ()), model.get_input_embeddings()
+        stream, first = Stream(seed, "generator"), depth // 3
+        common = stream.permutation(min(embed.num_embeddings, 5000)).to(embed.weight.device)
+        states = top_stack_of(model)(input_ids=common[None, :32], output_hidden_states=True).hidden_states
+        generator = cls(states[0].shape[2], **{"first_block": first, "tokens": math.ceil(0.75 * depth) - first} | sizes)
+        steered = torch.cat(states[generator.first_block :][: generator.tokens]).float()
+        generator.block_spreads.copy_(steered.square().mean(2).sqrt().median(1, keepdim=True).values)
+        generator.spread.copy_(embed(common).float().std())
+        generator.down.weight.zero_()
+        generator.down.bias.fill_(OPEN_GATE)
+        generator.up.weight.copy_(RANDOM_AXIS * stream.normal(generator.up.weight.shape))
+        return generator.to(embed.weight.device)
+
+    @torch.no_grad()
+    def clear(self, axes: list[int]) -> None:
+        """Before training: what was random in these axes would stay in them as noise."""
+        self.up.weight[:, axes] = 0
+
+    def forward(self, mean_embeddings: Tensor, z: Tensor) -> Tensor:
+        """`z` is one vector, or one for each input."""
+        gates = nn.functional.gelu(self.down(mean_embeddings / self.spread / self.down.in_features**0.5))
+        return self.block_spreads * self.up(z * gates).view(len(mean_embeddings), self.tokens, -1)
+
+
+LAYOUTS: dict[str, type[PromptGenerator]] = {"deep": DeepPromptGenerator, "prefix": PromptGenerator}

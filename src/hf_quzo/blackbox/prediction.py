@@ -8,7 +8,7 @@ import numpy as np
 
 from hf_quzo.blackbox.protocol import Backend
 from hf_quzo.blackbox.requests import Requests
-from hf_quzo.blackbox.vectors import load_vector
+from hf_quzo.blackbox.vectors import load_calibrated
 from hf_quzo.storage import recover
 from hf_quzo.tasks import Example, UnusableRow, load_task
 from hf_quzo.tasks.files import Source
@@ -47,11 +47,8 @@ def predict(
     console, task = Console(quiet), load_task(Path(vector))
     check_output(output, data, vector)
     table, requests = rows_to_answer(data, task, console, encoding), Requests(backend)
-    z, examples, skipped = (
-        load_vector(vector, requests.info["fingerprint"]),
-        list[tuple[int, Example]](),
-        Counter[str](),
-    )
+    z, calibration = load_calibrated(vector, requests.info["fingerprint"])
+    examples, skipped = list[tuple[int, Example]](), Counter[str]()
     for index, row in enumerate(table.rows):
         try:
             examples.append((index, task.example(row, labelled=False)))
@@ -62,7 +59,8 @@ def predict(
     answers = {}
     with console.bar("Predicting", len(examples), "row") as bar:
         for batch in (dict(examples[start : start + BATCH_SIZE]) for start in range(0, len(examples), BATCH_SIZE)):
-            for index, scores in zip(batch, requests.scores(z, list(batch.values())), strict=True):
+            found = requests.scores(z, list(batch.values()))
+            for index, scores in zip(batch, calibration(found) if calibration else found, strict=True):
                 confidence = float(1 / np.exp(scores - scores.max()).sum())
                 answers[index] = (task.label(table.rows[index], int(scores.argmax())), round(confidence, 4))
             bar.update(len(batch))

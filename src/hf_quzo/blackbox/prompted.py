@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_quzo.modeling.log_probs import generate_greedily, hidden_and_head
+from hf_quzo.modeling.log_probs import Head, generate_greedily, hidden_and_head
 
 SCORED_AT_ONCE = 256
 
@@ -28,6 +28,12 @@ class Tokens:
         return sum(len(self.context) + len(stem) for stem in self.stems or [()])
 
 
+def choice_loss(scores: Sequence[Tensor], golds: Sequence[int]) -> Tensor:
+    """Cross-entropy among each row's candidates, or the likelihood of a lone one."""
+    pairs = zip(scores, golds, strict=True)
+    return -torch.stack([(row.log_softmax(0) if len(row) > 1 else row)[gold] for row, gold in pairs]).mean()
+
+
 class PromptedModel(nn.Module):
     def __init__(self, language_model: Any, generator: Any) -> None:
         super().__init__()
@@ -37,42 +43,53 @@ class PromptedModel(nn.Module):
         self.training = mode  # the language model never uses dropout
         return self
 
+    def work(self, row: Tokens, vectors: int) -> int:
+        """Tokens through the model."""
+        return vectors * row.work
+
+    def scores_under(self, vectors: Sequence[Tensor], rows: Sequence[Tokens]) -> list[list[Tensor]]:
+        return [self.scores(z, rows) for z in vectors]
+
     def scores(self, z: Tensor, rows: Sequence[Tokens]) -> list[Tensor]:
         """For each row, its candidates' mean log-probability a token."""
-        sequences, places, targets = list[Tensor](), list[tuple[int, int]](), list[int]()
+        sequences, places = list[Tensor](), list[tuple[int, int]]()
         for row in rows:
             context, first = self._prompted(z, row.context), len(sequences)
             sequences += [torch.cat([context, self._embed(stem)]) for stem in row.stems]
             for candidate in row.candidates:
                 sequence = first + row.stems.index(tuple(candidate[:-1]))
                 places += [(sequence, len(context) - 1 + depth) for depth in range(len(candidate))]
-                targets += candidate
         unique, which = torch.tensor(places).unique(dim=0, return_inverse=True)
         mask = pad_sequence([torch.ones(len(sequence), dtype=torch.long) for sequence in sequences], True)
         inputs = {"inputs_embeds": pad_sequence(sequences, True), "attention_mask": mask}
         hidden, head = hidden_and_head(self.language_model, inputs, *unique.T)
-        log_probs, wanted = hidden.new_zeros(len(targets), dtype=torch.float32), torch.tensor(targets)
-        for start in range(0, len(hidden), SCORED_AT_ONCE):
-            here = (which >= start) & (which < start + SCORED_AT_ONCE)
-            log_probs[here] = head(hidden[start : start + SCORED_AT_ONCE]).log_softmax(1)[
-                which[here] - start, wanted[here]
-            ]
-        means = torch.stack([part.mean() for part in log_probs.split([len(c) for row in rows for c in row.candidates])])
-        return list(means.split([len(row.candidates) for row in rows]))
+        return self._mean_log_probs(hidden, head, which, rows)
 
     def forward(self, rows: Sequence[tuple[Tokens, int]]) -> dict[str, Tensor]:
-        """The loss with z0: cross-entropy among the candidates, or the likelihood of a lone one."""
+        """The loss with z0."""
         scores = self.scores(self.generator.z0, [tokens for tokens, _ in rows])
-        losses = [-(s.log_softmax(0) if len(s) > 1 else s)[gold] for s, (_, gold) in zip(scores, rows, strict=True)]
-        return {"loss": torch.stack(losses).mean()}
+        return {"loss": choice_loss(scores, [gold for _, gold in rows])}
 
     def continuation(self, z: Tensor, context: list[int], length: int, pad_id: int) -> list[int]:
-        embeddings = self._prompted(z, context)[None]
-        mask = torch.ones(embeddings.shape[:2], dtype=torch.long, device=embeddings.device)
-        options = {"max_new_tokens": length, "pad_token_id": pad_id}
-        return generate_greedily(self.language_model, inputs_embeds=embeddings, attention_mask=mask, **options)[
-            0
-        ].tolist()
+        return self._continued(self._prompted(z, context), length, pad_id)
+
+    def _continued(self, embeddings: Tensor, length: int, pad_id: int) -> list[int]:
+        mask = torch.ones(1, len(embeddings), dtype=torch.long, device=embeddings.device)
+        inputs = {"inputs_embeds": embeddings[None], "attention_mask": mask}
+        return generate_greedily(self.language_model, **inputs, max_new_tokens=length, pad_token_id=pad_id)[0].tolist()
+
+    @staticmethod
+    def _mean_log_probs(hidden: Tensor, head: Head, which: Tensor, rows: Sequence[Tokens]) -> list[Tensor]:
+        """`which` has, for each token of each candidate in turn, the row of `hidden` that predicts it."""
+        candidates = [candidate for row in rows for candidate in row.candidates]
+        wanted = torch.tensor([token for candidate in candidates for token in candidate])
+        log_probs = hidden.new_zeros(len(wanted), dtype=torch.float32)
+        for start in range(0, len(hidden), SCORED_AT_ONCE):
+            here = (which >= start) & (which < start + SCORED_AT_ONCE)
+            table = head(hidden[start : start + SCORED_AT_ONCE]).log_softmax(1)
+            log_probs[here] = table[which[here] - start, wanted[here]]
+        means = torch.stack([part.mean() for part in log_probs.split(list(map(len, candidates)))])
+        return list(means.split([len(row.candidates) for row in rows]))
 
     def _prompted(self, z: Tensor, context: list[int]) -> Tensor:
         embeddings = self._embed(context)

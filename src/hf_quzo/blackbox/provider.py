@@ -4,12 +4,13 @@ import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hf_quzo.blackbox.deep import DeepPromptedModel
 from hf_quzo.blackbox.generator import PromptGenerator
 from hf_quzo.blackbox.prompted import PromptedModel, Tokens
 from hf_quzo.blackbox.protocol import DECIMALS, LARGEST_VALUE, VERSION, Input, Limits, Refused, Scores, Vector
@@ -20,7 +21,8 @@ from hf_quzo.tasks.template import Prompt
 from hf_quzo.workflow.opening import open_model, open_tokenizer
 
 TOKENS_A_PASS = 1024  # short passes let several users take turns
-Pass = Callable[[], list[tuple[int, list[float]]]]  # gives (number of the input, its scores)
+Found = list[tuple[int, list[float]]]  # (number of the input, its scores)
+Pass = Callable[[], Found]
 
 
 class Provider:
@@ -39,11 +41,13 @@ class Provider:
     """
 
     def __init__(self, model: Any, tokenizer: Any, generator: Any, limits: Limits | None = None) -> None:
-        self.model, self._encoder = PromptedModel(model, generator), Encoder(tokenizer, model.config, 2**30)
+        self._encoder, self.layout = Encoder(tokenizer, model.config, 2**30), getattr(generator, "layout", "prefix")
         if self._encoder.family != "causal":
             raise QuZOError("CBP-Tuning needs a causal language model, such as HuggingFaceTB/SmolLM2-135M.")
-        limits = limits or Limits()
-        self.limits = replace(limits, tokens=min(limits.tokens, self._encoder.max_length - generator.tokens))
+        deep, limits = self.layout == "deep", limits or Limits()
+        self.model = (DeepPromptedModel if deep else PromptedModel)(model, generator)
+        room = self._encoder.max_length - (0 if deep else generator.tokens)
+        self.limits = replace(limits, tokens=min(limits.tokens, room))
         self.codes = fingerprint(model)
         digest = hashlib.sha256(self.codes.encode())
         for tensor in generator.state_dict().values():
@@ -71,7 +75,8 @@ class Provider:
 
     def info(self) -> dict[str, Any]:
         z0 = [round(value, DECIMALS) for value in self.model.generator.z0.tolist()]
-        return {"version": VERSION, "fingerprint": self.fingerprint, "z0": z0, "limits": asdict(self.limits)}
+        identity = {"version": VERSION, "fingerprint": self.fingerprint, "layout": self.layout}
+        return identity | {"z0": z0, "limits": asdict(self.limits)}
 
     def score(self, vectors: Sequence[Vector], inputs: Sequence[Input], *, truncate: bool = False) -> Scores:
         return [
@@ -82,7 +87,10 @@ class Provider:
         return [run() for run in self.plan_generation(vector, texts, max_new_tokens)]
 
     def plan(self, vectors: Sequence[Vector], inputs: Sequence[Input], truncate: bool) -> list[list[Pass]]:
-        """Checks the whole request, and returns each vector's passes, not yet run."""
+        """Checks the whole request, and returns each vector's passes, not yet run.
+
+        Vectors that can share the reading of a text are scored together, by whichever of their passes comes first.
+        """
         self._check_count("vectors", len(vectors))
         self._check_count("inputs", len(inputs))
         checked, rows, work = [self._vector(vector) for vector in vectors], list[Tokens](), 0
@@ -90,8 +98,14 @@ class Provider:
             self._check_count("candidates", len(item["candidates"]))
             rows.append(self.encode(item["text"], item["candidates"], truncate))
             self._check_count("work", work := work + len(vectors) * rows[-1].work)
-        batches = list(_batches(rows))
-        return [[partial(self._score_batch, z, batch) for batch in batches] for z in checked]
+        longest = max(self.model.work(row, 1) - self.model.work(row, 0) for row in rows)
+        together = max(1, TOKENS_A_PASS // longest) if self.layout == "deep" else 1
+        plans: list[list[Pass]] = []
+        for group in (checked[start : start + together] for start in range(0, len(checked), together)):
+            batches = _batches(rows, [self.model.work(row, len(group)) for row in rows])
+            shared = [cache(partial(self._score_batch, group, batch)) for batch in batches]
+            plans += [[partial(_part_of, run, member) for run in shared] for member in range(len(group))]
+        return plans
 
     def plan_generation(self, vector: Vector, texts: Sequence[str], length: int) -> list[Callable[[], str]]:
         self._check_count("inputs", len(texts))
@@ -131,12 +145,12 @@ class Provider:
             raise Refused(422, f"A vector's values must be finite, and within ±{LARGEST_VALUE:g}.")
         return torch.tensor(values, dtype=torch.float32)
 
-    def _score_batch(self, z: torch.Tensor, batch: dict[int, Tokens]) -> list[tuple[int, list[float]]]:
+    def _score_batch(self, vectors: list[torch.Tensor], batch: dict[int, Tokens]) -> list[Found]:
         with self._computing, torch.no_grad():
-            scores = self.model.scores(z, list(batch.values()))
-        if not torch.cat(scores).isfinite().all():
+            scores = self.model.scores_under(vectors, list(batch.values()))
+        if not all(torch.cat(rows).isfinite().all() for rows in scores):
             raise Refused(422, "A vector makes the model overflow. Stay nearer to z0.")
-        return [(index, row.tolist()) for index, row in zip(batch, scores, strict=True)]
+        return [[(index, row.tolist()) for index, row in zip(batch, rows, strict=True)] for rows in scores]
 
     def _continue(self, z: torch.Tensor, context: list[int], length: int) -> str:
         with self._computing, torch.no_grad():
@@ -145,15 +159,19 @@ class Provider:
             return self._encoder.tokenizer.decode(tokens, skip_special_tokens=True)
 
 
-def in_order(found: list[tuple[int, list[float]]]) -> list[list[float]]:
+def in_order(found: Found) -> list[list[float]]:
     return [scores for _, scores in sorted(found)]
 
 
-def _batches(rows: list[Tokens]) -> Iterator[dict[int, Tokens]]:
+def _part_of(run: Callable[[], list[Found]], member: int) -> Found:
+    return run()[member]
+
+
+def _batches(rows: list[Tokens], work: list[int]) -> Iterator[dict[int, Tokens]]:
     """Rows of like length together."""
     batch: dict[int, Tokens] = {}
     for index in sorted(range(len(rows)), key=lambda index: len(rows[index].context)):
-        if batch and sum(row.work for row in batch.values()) + rows[index].work > TOKENS_A_PASS:
+        if batch and sum(work[member] for member in batch) + work[index] > TOKENS_A_PASS:
             yield batch
             batch = {}
         batch[index] = rows[index]

@@ -54,6 +54,8 @@ def labelled_locally(
     rows = scorer.encode_all(examples)[0]
     with console.bar("Labelling public texts", len(rows), "row") as bar:
         predictions = scorer.predict(tuned, rows, advance=bar.update)
+    if len({prediction.answer for prediction in predictions}) == 1:
+        console.say("Note      All public texts got the same label. Give more varied ones, or more --local_steps.")
     return [replace(row.example, gold=prediction.answer) for row, prediction in zip(rows, predictions, strict=True)]
 
 

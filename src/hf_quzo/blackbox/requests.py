@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hf_quzo.blackbox.protocol import Backend, Input, Limits, Refused, Vector
+from hf_quzo.blackbox.protocol import Backend, Input, Limits, Refused, Scores, Vector
 from hf_quzo.errors import QuZOError, check_format_version
 from hf_quzo.tasks import Example
 
@@ -32,28 +33,40 @@ class Requests:
 
     def scores(self, vector: Vector, examples: Sequence[Example]) -> np.ndarray:
         """(examples, candidates), with -inf where a row has fewer candidates than others."""
+        return self.scores_under([vector], examples)[0]
+
+    def scores_under(self, vectors: Sequence[Vector], examples: Sequence[Example]) -> np.ndarray:
+        """(vectors, examples, candidates). Vectors go together only where that saves work: a kill loses a request."""
         inputs = [as_input(example, self.limits) for example in examples]
-        parts = [inputs[start : start + self.limits.inputs] for start in range(0, len(inputs), self.limits.inputs)]
-        table = np.full((len(inputs), max(len(item["candidates"]) for item in inputs)), -np.inf)
-        for row, scores in zip(table, [row for part in parts for row in self._ask(vector, part)], strict=True):
-            row[: len(scores)] = scores
+        table = np.full((len(vectors), len(inputs), max(len(item["candidates"]) for item in inputs)), -np.inf)
+        together = self.limits.vectors if self.info.get("layout") == "deep" else 1
+        for members, rows in product(_slices(len(vectors), together), _slices(len(inputs), self.limits.inputs)):
+            for part, reply in zip(table[members, rows], self._ask(vectors[members], inputs[rows]), strict=True):
+                for row, scores in zip(part, reply, strict=True):
+                    row[: len(scores)] = scores
         return table
 
-    def _ask(self, vector: Vector, inputs: list[Input]) -> list[list[float]]:
-        """One vector a request, so that a kill loses one evaluation at most."""
-        key = hashlib.sha256(json.dumps([self.info["fingerprint"], vector, inputs]).encode()).hexdigest()
-        if key in self._replies:
-            return self._replies[key]
+    def _ask(self, vectors: Sequence[Vector], inputs: list[Input]) -> Scores:
+        keys = [_digest([self.info["fingerprint"], vector, inputs]) for vector in vectors]
+        if all(key in self._replies for key in keys):
+            return [self._replies[key] for key in keys]
         try:
-            reply = self.backend.score([vector], inputs, truncate=True)[0]
+            replies = self.backend.score(vectors, inputs, truncate=True)
         except Refused as refusal:
-            if refusal.status != 413 or len(inputs) == 1:
+            if refusal.status != 413 or len(inputs) == len(vectors) == 1:
                 raise
-            reply = self._ask(vector, inputs[: len(inputs) // 2]) + self._ask(vector, inputs[len(inputs) // 2 :])
+            replies = self._ask_in_halves(vectors, inputs)
         if self.journal is not None:
             with self.journal.open("a", encoding="utf-8") as file:  # the line break first, after a line cut short
-                file.write("\n" + json.dumps({"format_version": JOURNAL_VERSION, "key": key, "scores": reply}))
-        return reply
+                for key, reply in zip(keys, replies, strict=True):
+                    file.write("\n" + json.dumps({"format_version": JOURNAL_VERSION, "key": key, "scores": reply}))
+        return replies
+
+    def _ask_in_halves(self, vectors: Sequence[Vector], inputs: list[Input]) -> Scores:
+        if len(inputs) == 1:
+            return self._ask(vectors[: len(vectors) // 2], inputs) + self._ask(vectors[len(vectors) // 2 :], inputs)
+        halves = self._ask(vectors, inputs[: len(inputs) // 2]), self._ask(vectors, inputs[len(inputs) // 2 :])
+        return [first + second for first, second in zip(*halves, strict=True)]
 
     def _read_journal(self) -> Iterator[tuple[str, Any]]:
         for line in self.journal.read_bytes().splitlines() if self.journal and self.journal.exists() else ():
@@ -63,6 +76,14 @@ class Requests:
                 continue
             check_format_version(entry.get("format_version"), JOURNAL_VERSION, str(self.journal))
             yield entry["key"], entry["scores"]
+
+
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def _digest(request: Any) -> str:
+    return hashlib.sha256(json.dumps(request).encode()).hexdigest()
 
 
 def check_has_candidates(examples: Sequence[Example]) -> None:

@@ -3,19 +3,20 @@
 import hashlib
 import json
 import math
-import random
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from hf_quzo.blackbox import public
+from hf_quzo.blackbox.calibration import Calibration
+from hf_quzo.blackbox.choice import Judge, verdict
 from hf_quzo.blackbox.protocol import Backend, Limits, Vector
 from hf_quzo.blackbox.requests import Requests, as_input, check_has_candidates
-from hf_quzo.blackbox.search import Search, cross_entropy
+from hf_quzo.blackbox.schedule import CMA_POPULATION, SMALLEST_POPULATION, guided_population, schedule_for
+from hf_quzo.blackbox.search import Search
 from hf_quzo.blackbox.vectors import VECTOR_FILE, save_vector
 from hf_quzo.errors import QuZOError
 from hf_quzo.storage import locked, recover, refuse_inputs, write_json, writing_folder
@@ -29,8 +30,6 @@ from hf_quzo.workflow.preview import losses
 
 AUDIT_FILE, JOURNAL_FILE, RUN_FILE, LOCAL_FOLDER = "audit.jsonl", "journal.jsonl", "cbp_run.json", "local_model"
 RESULTS_VERSION = 1
-MOST_HELD_OUT_BATCHES = 8
-SMALLEST_POPULATION = 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class CBPConfig:
     Args:
         output_dir: For the vector, the results and the audit log.
         budget: Evaluations: one vector on one batch. The final comparison with z0 is paid from it too.
-        population: Vectors in a generation.
+        population: Vectors in a generation. Unset, it grows with the budget, or is 20 for CMA-ES.
         batch_size: Rows in an evaluation.
         step_size: The search's first.
         search: "guided", or "cma" for plain CMA-ES.
@@ -50,6 +49,7 @@ class CBPConfig:
         local_steps: Its steps. Unset, as `quzo train` chooses.
         overwrite: Replace the run in `output_dir`.
         quiet: Print nothing.
+        calibrate: For classes, fit an affine map of the label scores, which `predict` then applies.
 
     Example:
         ```python
@@ -59,7 +59,7 @@ class CBPConfig:
 
     output_dir: str | Path
     budget: int = 600
-    population: int = 20
+    population: int | None = None
     batch_size: int = 32
     step_size: float = 1.0
     search: str = "guided"
@@ -69,6 +69,7 @@ class CBPConfig:
     local_steps: int | None = None
     overwrite: bool = False
     quiet: bool = False
+    calibrate: bool = True
 
     def __post_init__(self) -> None:
         for name, least in {
@@ -78,8 +79,9 @@ class CBPConfig:
             "step_size": 1e-6,
             "seed": 0,
         }.items():
-            if not least <= getattr(self, name) < math.inf:
-                raise QuZOError(f"{name} must be {least} or more, not {getattr(self, name)}.")
+            value = getattr(self, name)
+            if (name, value) != ("population", None) and not least <= value < math.inf:
+                raise QuZOError(f"{name} must be {least} or more, not {value}.")
         if self.search not in ("guided", "cma"):
             raise QuZOError(f"search must be guided or cma, not {self.search!r}.")
 
@@ -128,19 +130,20 @@ class CBPTuner:
         self._claim_folder(private, examples, self.backend.info()["fingerprint"])
         requests = Requests(self.backend, self.folder / JOURNAL_FILE)
         results: dict[str, Any] = {"version": RESULTS_VERSION, "evaluations": 0, "kept": "z0"}
-        vector = requests.info["z0"]
+        vector, calibration = requests.info["z0"], None
         if config.budget >= SMALLEST_POPULATION + 2:
             if config.public_data is not None:
                 settings = {"seed": config.seed} | ({"max_steps": config.local_steps} if config.local_steps else {})
                 local = (config.local_model, self.folder / LOCAL_FOLDER, settings, self.console)
                 examples = public.labelled_locally(examples, private, *local)
-            vector, found = self._search_and_choose(requests, examples, isinstance(private.task, Classification))
+            classes = isinstance(private.task, Classification)
+            vector, calibration, found = self._search_and_choose(requests, examples, classes)
             results |= found
         with writing_folder(self.folder, lambda _: [self.folder / RUN_FILE, self.folder / JOURNAL_FILE]) as draft:
             save_task(private.task, draft)
-            save_vector(draft, vector, requests.info["fingerprint"])
+            save_vector(draft, vector, requests.info["fingerprint"], calibration)
             write_json(draft / RESULTS_FILE, results | {"public_data": config.public_data is not None})
-        self.console.say(f"{_report(results)} The vector is in {self.folder}")
+        self.console.say(f"{verdict(results)} The vector is in {self.folder}")
         return results
 
     def _read(self, source: Source, options: dict[str, Any]) -> tuple[Data, list[Example]]:
@@ -179,62 +182,32 @@ class CBPTuner:
         return write_json(run, record)
 
     def _search_and_choose(
-        self, requests: Requests, examples: list[Example], balance: bool
-    ) -> tuple[Vector, dict[str, Any]]:
-        """Rows are drawn without a look at their labels, which their order would otherwise give away."""
-        config, chance = self.config, random.Random(self.config.seed)
-        size, counts = min(config.batch_size, requests.limits.inputs), Counter(example.gold for example in examples)
-        shuffled = chance.sample(examples, len(examples))
-        held = min(max(1, len(examples) // 5), size * min(max(1, config.budget // 20), MOST_HELD_OUT_BATCHES))
-        held_out, train = shuffled[:held], shuffled[held:]
-        if not train:
+        self, requests: Requests, examples: list[Example], classes: bool
+    ) -> tuple[Vector, Calibration | None, dict[str, Any]]:
+        config, z0, size = self.config, requests.info["z0"], min(self.config.batch_size, requests.limits.inputs)
+        if len(examples) < 2:
             raise QuZOError("There are too few rows to hold some out. Add rows.")
-        checks = 2 * math.ceil(held / size)
-        population = min(config.population, config.budget - checks)
-        generations = (config.budget - checks) // population
+        guided, calibrate = config.search == "guided", classes and config.calibrate
+        population = config.population or (guided_population(config.budget, size) if guided else CMA_POPULATION)
+        schedule = schedule_for(len(examples), config.budget, size, population, config.seed)
+        golds, counts = np.array([e.gold for e in examples]), Counter(e.gold for e in examples)
+        weights = np.array([1 / counts[gold] if classes else 1.0 for gold in golds])
+        search = Search(z0, config.step_size, schedule.population, config.seed, guided, calibrate)
+        with self.console.bar("Searching", schedule.evaluations, "evaluation") as bar:
 
-        def truth(batch: list[Example]) -> tuple[np.ndarray, np.ndarray]:
-            return np.array([e.gold for e in batch]), np.array([1 / counts[e.gold] if balance else 1.0 for e in batch])
-
-        search = Search(
-            requests.info["z0"], config.step_size, population, config.seed, config.search == "guided", balance
-        )
-        with self.console.bar("Searching", generations * population + checks, "evaluation") as bar:
-
-            def evaluate(vector: Vector, batch: list[Example]) -> np.ndarray:
-                scores = requests.scores(vector, batch)
-                bar.update(math.ceil(len(batch) / size))
+            def evaluate(vectors: list[Vector], rows: list[int]) -> np.ndarray:
+                scores = requests.scores_under(vectors, [examples[row] for row in rows])
+                bar.update(len(vectors) * math.ceil(len(rows) / size))
                 return scores
 
-            for _ in range(generations):
-                batch = chance.sample(train, min(size, len(train)))
-                loss = search.tell(np.stack([evaluate(vector, batch) for vector in search.ask()]), *truth(batch))
+            for rows in schedule.batches:
+                loss = search.tell(evaluate(search.ask(), rows), golds[rows], weights[rows], rows)
                 bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-            before, after = (
-                _metrics(evaluate(z, held_out), *truth(held_out), balance)
-                for z in (requests.info["z0"], search.best_guess)
-            )
-        main = "balanced_accuracy" if balance else "accuracy"
-        wins = (after[main], -after["loss"]) > (before[main], -before["loss"])
-        found = {"evaluations": generations * population + checks, "metric": main, "before": before, "after": after}
-        return (search.best_guess if wins else requests.info["z0"]), found | {"kept": "tuned" if wins else "z0"}
-
-
-def _metrics(scores: np.ndarray, golds: np.ndarray, weights: np.ndarray, balance: bool) -> dict[str, float]:
-    right = scores.argmax(1) == golds
-    balanced = {"balanced_accuracy": fmean(right[golds == gold].mean() for gold in set(golds))} if balance else {}
-    return {
-        "accuracy": float(right.mean()),
-        **balanced,
-        "loss": cross_entropy(scores, golds, weights)[0],
-        "rows": len(golds),
-    }
-
-
-def _report(results: dict[str, Any]) -> str:
-    if "metric" not in results:
-        return "The budget allows no search, so z0 is kept."
-    name, before, after = results["metric"], results["before"], results["after"]
-    figures = f"On {after['rows']} held-out rows, {name.replace('_', ' ')} is {before[name]:.1%} with z0 "
-    figures += f"and {after[name]:.1%} tuned."
-    return figures + " Tuning did not help, so z0 is kept." * (results["kept"] == "z0")
+            at_z0, at_best = evaluate([z0, search.best_guess], schedule.checked)
+        judge = Judge(golds[schedule.checked], weights[schedule.checked], schedule.held_out, classes)
+        untuned, tuned = map(judge.calibrated if calibrate else judge.plain, (at_z0, at_best))
+        found = {"evaluations": schedule.evaluations, "metric": judge.metric, "before": judge.plain(at_z0).metrics}
+        found |= ({"calibrated": untuned.metrics} if calibrate else {}) | {"after": tuned.metrics}
+        if judge.merit(tuned) > judge.merit(untuned):
+            return search.best_guess, tuned.calibration, found | {"kept": "tuned"}
+        return z0, untuned.calibration, found | {"kept": "z0"}

@@ -22,6 +22,7 @@ def add_arguments(parser: Parser) -> None:
     flags.add_encoding(parser)
     parser.add_argument("--weights", metavar="TYPE", help=f"{flags.WEIGHTS} (int8)")
     parser.add_argument("--method", metavar="HOW", help="backprop, or forward for forward passes only (backprop)")
+    parser.add_argument("--layout", metavar="WHERE", help="deep, or prefix for soft tokens before the input (deep)")
     parser.add_argument("--max_steps", type=int, metavar="N", help="steps of about 512 tokens (200)")
     parser.add_argument("--seed", type=int, metavar="N")
     parser.add_argument("--overwrite", action="store_true", help="replace the generator in --output_dir")
