@@ -1,30 +1,75 @@
 """CBP-Tuning on a task that stage 1 never saw, in each of three domains, as balanced accuracy on validation rows."""
 
-from typing import Any
+from typing import NamedTuple
 
-from harness import Suite, print_header, print_row
+from harness import SEEDS, Suite, print_header, print_row, summary
 
-SHORT = {"max_steps": 80}
-# domain: (stage 1's tasks, its options, the held-out task, the task whose texts stand in as public ones)
-DOMAINS: dict[str, tuple[list[str], dict[str, Any], str, str | None]] = {
-    "financial": (["fiqa_sa", "fomc"], {}, "financial_phrasebank", "fiqa_sa"),
-    "commonsense": (["commonsense_qa", "arc_easy", "piqa"], SHORT, "copa", None),
-    "medical": (["medmcqa", "mmlu_medical", "pubmedqa"], SHORT, "medical_questions_pairs", None),
+
+class Domain(NamedTuple):
+    tasks: list[str]  # of stage 1
+    steps: int
+    held_out: str
+    has_classes: bool
+
+
+class Trial(NamedTuple):
+    """A row of the table, with the number of seeds for each way. BBT costs eight times as much as a deep prompt."""
+
+    domain: str
+    budget: int
+    batch_size: int
+    tuned: int = SEEDS
+    bbt: int = 0
+    public: int = 0
+
+
+DOMAINS = {
+    "financial": Domain(["fiqa_sa", "fomc"], 72, "financial_phrasebank", True),
+    "commonsense": Domain(["commonsense_qa", "arc_easy", "piqa"], 48, "copa", False),
+    "medical": Domain(["medmcqa", "mmlu_medical", "pubmedqa"], 48, "medical_questions_pairs", True),
 }
-WAYS = ("zero-shot", "z0", "tuned", "public data", "BBT")
-COMPARED = {"budget": 100, "batch_size": 16}
+PUBLIC_TEXTS = {"financial": "fiqa_sa"}
+TRIALS = [
+    Trial("financial", 600, 32, public=1),
+    Trial("financial", 100, 16, bbt=2),
+    Trial("medical", 600, 32, tuned=1),
+    Trial("commonsense", 100, 16, tuned=2, bbt=1),
+]
+WAYS = ("zero-shot, which is z0", "calibration alone", "tuned", "`--public_data`", "BBT")
+
+
+def measure(suite: Suite, trial: Trial) -> list[list[float]]:
+    """Each way's score for each of its seeds."""
+    domain, home = DOMAINS[trial.domain], suite.options.results / f"cbp-{trial.domain}"
+    ours = {"generator": str(home / "generator"), "task": domain.held_out}
+    bbt, budget = ours | {"generator": None}, {"budget": trial.budget, "batch_size": trial.batch_size}
+    suite.run("prompting.stage_one", tasks=domain.tasks, folder=ours["generator"], max_steps=domain.steps)
+
+    def folders(way: str, seeds: int) -> list[str]:
+        return [str(home / f"{way}-{trial.budget}-{seed}") for seed in range(seeds)]
+
+    def searched(way: str, seeds: int, **run: str | None) -> list[str]:
+        calls = [run | budget | {"folder": folder, "seed": seed} for seed, folder in enumerate(folders(way, seeds))]
+        suite.run_all("prompting.stage_two", calls)
+        return folders(way, seeds)
+
+    if calibrated := folders("calibrated", trial.tuned * domain.has_classes):
+        suite.run("prompting.calibration_alone", folders=calibrated, **ours, **budget)
+    tuned = searched("tuned", trial.tuned, **ours)
+    public = searched("public", trial.public, public=PUBLIC_TEXTS.get(trial.domain), **ours)
+    found = iter(suite.run("prompting.validated", folders=[None, *calibrated, *tuned, *public], **ours)["scores"])
+    scores = [[next(found) for _ in way] for way in ([None], calibrated, tuned, public)]
+    calls = [bbt | {"folders": [folder], "seed": seed} for seed, folder in enumerate(searched("bbt", trial.bbt, **bbt))]
+    return [*scores, [result["scores"][0] for result in suite.run_all("prompting.validated", calls)]]
 
 
 def main() -> None:
     suite = Suite(__doc__)
-    print_header("held-out task", "majority", *WAYS)
-    for domain, (tasks, options, held_out, public) in DOMAINS.items():
-        if not suite.wants(domain):
-            continue
-        run = {"folder": str(suite.options.results / f"generator-{domain}"), "task": held_out, "public": public}
-        suite.run("prompting.stage_one", tasks=tasks, folder=run["folder"], **options)
-        results = suite.run_all("prompting.stage_two", [run | COMPARED | {"way": way} for way in WAYS])
-        print_row(held_out, f"{1 / results[0]['classes']:.1%}", *(f"{r['balanced_accuracy']:.1%}" for r in results))
+    print_header("held-out task", "evaluations × rows", *WAYS)
+    for trial in TRIALS:
+        if suite.wants(f"{trial.domain} {trial.budget}"):
+            cells = [summary([{"score": s} for s in way], "score") if way else "" for way in measure(suite, trial)]
+            print_row(DOMAINS[trial.domain].held_out, f"{trial.budget} × {trial.batch_size}", *cells)
 
 
 if __name__ == "__main__":

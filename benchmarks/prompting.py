@@ -1,86 +1,84 @@
 """The two stages of CBP-Tuning as benchmark runs, with the provider in the same process."""
 
 import os
-import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
+from bbt import bbt_provider
 from harness import SMALL, Result
 from sklearn.metrics import balanced_accuracy_score
-from torch import Tensor, nn
 from transformers import AutoTokenizer
 from tuning import recipe
 
 from hf_quzo import load_model
-from hf_quzo.blackbox import CBPConfig, CBPTuner, Provider, predict, pretrain
-from hf_quzo.quant.randomness import Stream
-from hf_quzo.tasks import TaskOptions, load_task, read_table
+from hf_quzo.blackbox import CBPConfig, CBPTuner, Provider, pretrain
+from hf_quzo.blackbox.choice import Judge
+from hf_quzo.blackbox.requests import Requests
+from hf_quzo.blackbox.schedule import schedule_for
+from hf_quzo.blackbox.vectors import load_calibrated, save_vector
+from hf_quzo.tasks import Classification, Example, TaskOptions, infer_task, read_table
 
-SCORED_ROWS = 500
-
-
-class RandomProjection(nn.Module):
-    """BBT's prompt, p0 + A·z, with no generator. With 0 tokens it is no prompt at all."""
-
-    def __init__(self, embeddings: Tensor, tokens: int) -> None:
-        super().__init__()
-        stream, self.tokens, self.z0 = Stream("bbt"), tokens, torch.zeros(500)
-        self.start = embeddings[stream.permutation(5000)[:tokens]].float()
-        self.projection = (stream.normal((*self.start.shape, 500)) / 500**0.5).to(self.start) * embeddings.std()
-
-    def forward(self, mean_embeddings: Tensor, z: Tensor) -> Tensor:
-        return (self.start + self.projection @ z).expand(len(mean_embeddings), -1, -1)
+SCORED_ROWS, PUBLIC_ROWS, LOCAL_STEPS = 500, 600, 60
 
 
-def rows_of(task: str, split: str) -> list[dict[str, Any]]:
-    return read_table(Path(os.environ["QUZO_DATA"], task, f"{split}.jsonl")).rows
+def table_of(task: str, split: str) -> Any:
+    return read_table(Path(os.environ["QUZO_DATA"], task, f"{split}.jsonl"))
+
+
+def examples_of(task: str, split: str) -> tuple[list[Example], bool]:
+    """And whether they are of classes."""
+    inferred = infer_task(table_of(task, "train"), TaskOptions(**recipe(task)))
+    return inferred.examples(table_of(task, split).rows)[0], isinstance(inferred, Classification)
+
+
+def provider_for(device: str, generator: str | None, seed: int) -> Provider:
+    """Without a generator, it is BBT's."""
+    if generator:
+        return Provider.open(generator)
+    return bbt_provider(load_model(SMALL).to(device), AutoTokenizer.from_pretrained(SMALL), seed)
 
 
 def stage_one(device: str, tasks: list[str], folder: str, **options: Any) -> Result:
-    start, data = time.perf_counter(), [(rows_of(task, "train"), TaskOptions(**recipe(task))) for task in tasks]
-    return {
-        **pretrain(SMALL, data, folder, overwrite=True, quiet=True, **options),
-        "seconds": time.perf_counter() - start,
-    }
+    data = [(table_of(task, "train").rows, TaskOptions(**recipe(task))) for task in tasks]
+    start, found = time.process_time(), pretrain(SMALL, data, folder, overwrite=True, quiet=True, **options)
+    return found | {"seconds": time.process_time() - start}
 
 
 def stage_two(
-    device: str, folder: str, task: str, way: str, budget: int, batch_size: int, public: str | None
+    device: str, generator: str | None, task: str, folder: str, seed: int, public: str | None = None, **settings: Any
 ) -> Result:
-    """Without a `public` task, the second half of the training rows loses its labels and plays the public texts."""
-    if way in ("zero-shot", "BBT"):
-        model = load_model(SMALL).to(device)
-        prompts = RandomProjection(model.get_input_embeddings().weight.detach(), 50 if way == "BBT" else 0)
-        provider = Provider(model, AutoTokenizer.from_pretrained(SMALL), prompts)
-    else:
-        provider = Provider.open(folder)
-    private, settings = rows_of(task, "train"), dict[str, Any]()
-    if way == "public data":
-        private, texts = (
-            (private, rows_of(public, "train"))
-            if public
-            else (private[: len(private) // 2], private[len(private) // 2 :])
-        )
-        settings = {
-            "public_data": [{k: v for k, v in row.items() if k != "label"} for row in texts[:600]],
-            "local_steps": 60,
-        }
-    settings |= {
-        "budget": 0 if way in ("zero-shot", "z0") else budget,
-        "search": "cma" if way == "BBT" else "guided",
-    }
-    with tempfile.TemporaryDirectory() as vector:
-        start = time.perf_counter()
-        found = CBPTuner(provider, CBPConfig(vector, batch_size=batch_size, quiet=True, **settings)).tune(
-            private, **recipe(task)
-        )
-        seconds, column = time.perf_counter() - start, load_task(vector).label_column
-        answered = predict(provider, vector, rows_of(task, "validation")[:SCORED_ROWS], quiet=True)
-    truth, guesses = [row[column] for row in answered], [row["prediction"] for row in answered]
-    return found | {
-        "balanced_accuracy": balanced_accuracy_score(truth, guesses),
-        "classes": len(set(truth)),
-        "seconds": seconds,
-    }
+    """`public` names the task whose texts stand in for the private ones."""
+    provider = provider_for(device, generator, seed)
+    if public:
+        texts = [{"sentence": row["sentence"]} for row in table_of(public, "train").rows[:PUBLIC_ROWS]]
+        settings |= {"public_data": texts, "local_steps": LOCAL_STEPS}
+    config = CBPConfig(folder, seed=seed, search="guided" if generator else "cma", quiet=True, **settings)
+    start, found = time.process_time(), CBPTuner(provider, config).tune(table_of(task, "train").rows, **recipe(task))
+    return found | {"seconds": time.process_time() - start}
+
+
+def calibration_alone(device: str, generator: str, task: str, folders: list[str], **budget: int) -> Result:
+    """For each seed, z0 with the calibration that the tuner would give it: from the same rows, by the same rule."""
+    requests, (examples, classes) = Requests(Provider.open(generator)), examples_of(task, "train")
+    z0, counts = requests.info["z0"], Counter(example.gold for example in examples)
+    for seed, folder in enumerate(map(Path, folders)):
+        schedule = schedule_for(len(examples), population=20, seed=seed, **budget)
+        rows = [examples[row] for row in schedule.checked]
+        golds, weights = np.array([row.gold for row in rows]), np.array([1 / counts[row.gold] for row in rows])
+        judged = Judge(golds, weights, schedule.held_out, classes).calibrated(requests.scores(z0, rows))
+        folder.mkdir(parents=True, exist_ok=True)
+        save_vector(folder, z0, requests.info["fingerprint"], judged.calibration)
+    return {}
+
+
+def validated(device: str, generator: str | None, task: str, folders: list[str | None], seed: int = 0) -> Result:
+    """The balanced accuracy of each folder's vector and calibration, where None is z0. They share the requests."""
+    requests, examples = Requests(provider_for(device, generator, seed)), examples_of(task, "validation")[0]
+    examples, info = examples[:SCORED_ROWS], requests.info
+    stored = [load_calibrated(folder, info["fingerprint"]) if folder else (info["z0"], None) for folder in folders]
+    tables, golds = requests.scores_under([z for z, _ in stored], examples), [example.gold for example in examples]
+    guesses = [(fit(table) if fit else table).argmax(1) for table, (_, fit) in zip(tables, stored, strict=True)]
+    return {"scores": [balanced_accuracy_score(golds, found) for found in guesses]}

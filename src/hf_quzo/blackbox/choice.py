@@ -32,9 +32,8 @@ class Judge(NamedTuple):
     def calibrated(self, scores: np.ndarray) -> Judged:
         """Or plain, if that is no worse."""
         metrics = self._metrics(cross_calibrated(scores, self.golds, self.weights, self.held_out))
-        return max(
-            self.plain(scores), Judged(metrics, Calibration.fit(scores, self.golds, self.weights)), key=self.merit
-        )
+        calibrated = Judged(metrics, Calibration.fit(scores, self.golds, self.weights))
+        return max(self.plain(scores), calibrated, key=self.merit)
 
     def merit(self, judged: Judged) -> tuple[float, float]:
         return judged.metrics[self.metric], -judged.metrics["loss"]
