@@ -148,7 +148,7 @@ def test_the_update_is_for_the_hardest_tokens_and_preserves_the_easy_ones():
 
 @pytest.mark.parametrize("kept", ["own_weight", "pooled_weight", "remembered_weight"])
 def test_each_estimate_alone_reaches_the_weights_and_lowers_the_loss(kept, tmp_path):
-    others = dict.fromkeys({"own_weight", "pooled_weight", "remembered_weight"} - {kept}, 0.0)
+    others = dict.fromkeys({"own_weight", "pooled_weight", "remembered_weight"} - {kept}, 0.0) | {"late_copies": 12}
     layers = ["up_proj", "v_proj"] if kept == "pooled_weight" else None
     assert gain(trainer_for(tmp_path, estimator=Probe(ProbeConfig(**others)), target_modules=layers)) > 0.2
 
