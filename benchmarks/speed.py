@@ -9,12 +9,12 @@ def main() -> None:
         print_header("weights", "activations", "forward pass, speed over fp32", "qrge2 step over two forward passes")
         for weights, activations, rank in [
             ("int8", "int8", None),
-            ("int8", "int8", 8),
+            ("int8", "int8", 0),
             ("int4", "int8", None),
             ("int8", "float", None),
         ]:
             timed = suite.run("passes.time_passes", weights=weights, activations=activations, pending_rank=rank)
-            name = weights + f", `pending_rank={rank}`" * bool(rank)
+            name = weights + f", `pending_rank={rank}`" * (rank is not None)
             print_row(
                 name,
                 activations,

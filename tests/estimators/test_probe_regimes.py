@@ -16,9 +16,13 @@ BLOCKS = 6
 SAVING = {"save_strategy": "steps", "save_steps": 5, "max_steps": 8}
 
 
+def long_rows():
+    return [{"input_ids": 2 * row["input_ids"]} for row in rows()]
+
+
 def text_run(**settings):
     """Every token is scored."""
-    data = [row | {"labels": [t if t != 1 else -100 for t in row["input_ids"]]} for row in rows()]
+    data = [row | {"labels": row["input_ids"]} for row in long_rows()]
     model = quantize(tiny_model(layers=BLOCKS), settings.pop("weights", None))
     return {"model": model, "with_": {"train_dataset": data, "eval_dataset": data[:16]}, **settings}
 
@@ -46,7 +50,7 @@ def test_an_adapter_is_tuned_on_text(tmp_path):
 
 def test_a_head_that_scores_every_token_is_still_tuned(tmp_path):
     model = tiny_model(auto_class=hf.AutoModelForTokenClassification, layers=BLOCKS)
-    data = [row | {"labels": [token % 2 for token in row["input_ids"]]} for row in rows()]
+    data = [row | {"labels": [token % 2 for token in row["input_ids"]]} for row in long_rows()]
     start = model.score.weight.detach().clone()
     trainer = trained(tmp_path, model=model, with_={"train_dataset": data})
     assert trainer.estimator.state["regime"] == "text"
@@ -55,6 +59,11 @@ def test_a_head_that_scores_every_token_is_still_tuned(tmp_path):
 
 def test_labels_are_learnt_in_half_of_the_blocks(tmp_path):
     assert tuned_blocks(trained(tmp_path, model=quantize(tiny_model(layers=BLOCKS))).model) == [3, 4, 5]
+
+
+def test_text_keeps_the_own_estimate_for_layers_that_have_no_jacobian(tmp_path):
+    assert trained(tmp_path, **text_run()).estimator.config == PRESETS["text"]
+    assert trained(tmp_path, **text_run(target_modules=["q_proj", "v_proj"])).estimator.config == PRESETS["labels"]
 
 
 def test_chosen_layers_stay_chosen_for_text(tmp_path):
