@@ -91,7 +91,7 @@ class ProbeConfig:
     remembered_weight: float = 1.2
     longest_step: float = 0.06
     step_grows_from: int | None = 12
-    whitening: float = 10.0
+    whitening: float = 3.0
     largest_response: float = 1.5
 
     damping: float = 0.25
@@ -146,7 +146,9 @@ class ProbeConfig:
 PRESETS = {
     "labels": ProbeConfig(),
     # Among so many tokens few are copied, so all rests on the Jacobians, which hold best near the top.
-    "text": ProbeConfig(depth=0.34, noise_groups=5, own_weight=0.0, damping=0.1, extra_damping=0.0, loss_damping=1.2),
+    "text": ProbeConfig(
+        depth=0.34, noise_groups=5, own_weight=0.0, whitening=10.0, damping=0.1, extra_damping=0.0, loss_damping=1.2
+    ),
     # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
     "encoder": ProbeConfig(
         depth=0.75,
