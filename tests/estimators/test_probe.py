@@ -12,6 +12,7 @@ from hf_quzo.estimators.probe.passes import locate_scored
 from hf_quzo.estimators.probe.token_choice import make_plan
 from hf_quzo.estimators.probe.update import Layer, estimate
 from hf_quzo.quant.randomness import Stream
+from hf_quzo.training.losses import sparse_lm_loss
 
 STEP = Step(0, 0)
 FAMILIES = {
@@ -58,6 +59,13 @@ def test_losses_that_probe_cannot_follow_are_named():
     ]:
         with pytest.raises(Unsupported, match=reason):
             attached(model).check(loss, STEP)
+
+
+def test_copies_in_the_very_shape_of_the_batch_are_not_taken_for_it():
+    model, batch = quantize(tiny_model()), tiny_batch(rows=ProbeConfig.min_sources, length=ProbeConfig.copies + 1)
+    seen = attached(model).measure(lambda: sparse_lm_loss(model, batch, None), STEP)
+    assert seen.responses.shape[:2] == (ProbeConfig.min_sources, ProbeConfig.copies)
+    assert seen.mismatch < 1e-3
 
 
 def test_the_scored_tokens_are_found_from_the_loss_alone():

@@ -189,7 +189,7 @@ def test_a_non_finite_loss_skips_its_update(estimator, tmp_path, caplog):
 def test_persistent_divergence_stops_the_run_with_advice(tmp_path):
     with pytest.raises(DivergenceError, match="not finite for 10 steps"):
         trained(tmp_path, trainer=spoiling(range(99)), max_steps=20)
-    learnt = trained(tmp_path, max_steps=30).model
+    learnt = trained(tmp_path, max_steps=50).model
     with pytest.raises(DivergenceError, match="learning_rate="):
         trained(tmp_path, model=learnt, estimator="qrge2", pending_rank=0, learning_rate=0.1, max_steps=80)
 

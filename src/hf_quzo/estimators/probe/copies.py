@@ -16,6 +16,7 @@ from hf_quzo.estimators.base import Unsupported
 from hf_quzo.estimators.probe.context import Context, FixedMixing, SharedKeys
 from hf_quzo.modeling.attention import attention_modules, real_tokens
 from hf_quzo.modeling.blocks import hidden_of, residual_writers, token_mixers
+from hf_quzo.modeling.packing import unpacked
 from hf_quzo.quant.linear import QuantLinear, quantized_layers, skipping_padding
 
 COPIES_AT_ONCE = 512  # or three quarters of the batch's tokens, so that copies never set the peak of memory
@@ -45,7 +46,7 @@ class Copies:
             self.recording = None
         at_once = math.ceil(max(COPIES_AT_ONCE, 0.75 * hidden.shape[:2].numel()) / self.width)
         for part in (slice(start, start + at_once) for start in range(0, len(self.sources), at_once)):
-            with self._running(part), context.replaying(part), self._rounding_differences(block):
+            with self._running(part), context.replaying(part), unpacked([block]), self._rounding_differences(block):
                 options = {name: context.argument(value, part) for name, value in kwargs.items()}
                 done.append(
                     hidden_of(forward(self.hidden[part], *(context.argument(a, part) for a in args), **options))
