@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from hf_quzo.modeling.attention import attention_modules
-from hf_quzo.modeling.blocks import find_blocks, token_mixers
+from hf_quzo.modeling.blocks import find_blocks, shareable_attention
 from hf_quzo.modeling.structure import top_stack_of
 from hf_quzo.quant.linear import skipping_padding
 
@@ -29,7 +28,7 @@ def can_branch(model: Any) -> bool:
     blocks, takes = find_blocks(model), inspect.signature(top_stack_of(model).forward).parameters
     if blocks is None or "position_ids" not in takes or not takes.keys() & CACHE_NAMES:
         return False
-    return all((found := attention_modules(block)) and set(token_mixers(block)) <= set(found) for block in blocks)
+    return all(map(shareable_attention, blocks))
 
 
 def run_branches(

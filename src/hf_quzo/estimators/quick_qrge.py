@@ -19,6 +19,7 @@ from hf_quzo.estimators.subspace import aim_at_strong_inputs
 from hf_quzo.estimators.survey import TOKENS, Survey, output_as_leaf
 from hf_quzo.estimators.targets import Dense, FloatTarget, PendingTarget, Target
 from hf_quzo.modeling.blocks import find_blocks, residual_writers
+from hf_quzo.modeling.rows import up_to_last
 from hf_quzo.modeling.structure import has_adapter, without_peft
 
 DEPTH = 0.4  # the upper share of the blocks that is tuned
@@ -219,7 +220,7 @@ def _boosts(scored: Tensor) -> Tensor:
     with these gains, all of a row's add at most what its scored tokens do.
     """
     count = scored.sum(1, keepdim=True).clamp(min=1)
-    before = scored.flip(1).cumsum(1).flip(1).bool().sum(1, keepdim=True) - count
+    before = up_to_last(scored).sum(1, keepdim=True) - count
     return ((before.clamp(min=1) / count).sqrt() * ~scored).view(-1, 1)
 
 

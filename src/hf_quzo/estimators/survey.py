@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.estimators.base import BatchLoss, Loss
+from hf_quzo.modeling.blocks import hidden_of, with_hidden
 from hf_quzo.modeling.packing import unpacked
+from hf_quzo.modeling.rows import up_to_last
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.randomness import Stream
 
@@ -25,9 +27,8 @@ def output_as_leaf(block: nn.Module) -> Iterator[list[Tensor]]:
     leaves: list[Tensor] = []
 
     def cut(_block: nn.Module, _inputs: Any, output: Any) -> Any:
-        alone = isinstance(output, Tensor)
-        leaves.append((output if alone else output[0]).detach().requires_grad_())
-        return leaves[-1] if alone else (leaves[-1], *output[1:])
+        leaves.append(hidden_of(output).detach().requires_grad_())
+        return with_hidden(output, leaves[-1])
 
     with torch.enable_grad(), block.register_forward_hook(cut):
         yield leaves
@@ -63,8 +64,7 @@ class Survey:
             return False
         scored, shape = loss.scored.cpu(), loss.scored.shape
         chosen = _some(scored, TOKENS_A_BATCH, stream)
-        # Those before a row's last scored token, which leaves out the padding after it.
-        others = _some(scored.flip(1).cumsum(1).flip(1).bool() & ~scored, 2 * len(chosen), stream)
+        others = _some(up_to_last(scored) & ~scored, 2 * len(chosen), stream)
         read: dict[str, list[Tensor | None]] = {name: [] for name in self.layers}
         streams: list[Tensor] = []
 
@@ -73,7 +73,7 @@ class Survey:
             read[name].append(x[torch.cat([chosen, others])].cpu().bfloat16() if len(x) == shape.numel() else None)
 
         def keep_stream(_block: nn.Module, _inputs: Any, output: Any) -> None:
-            streams.append(output if isinstance(output, Tensor) else output[0])
+            streams.append(hidden_of(output))
 
         with contextlib.ExitStack() as stack:
             for name, layer in self.layers.items():

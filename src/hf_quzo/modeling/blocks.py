@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
+from hf_quzo.modeling.attention import attention_modules
 from hf_quzo.modeling.structure import replaced, top_stack_of, without_peft
 from hf_quzo.quant.linear import QuantLinear
 
@@ -53,9 +54,20 @@ def token_mixers(block: nn.Module) -> list[nn.Module]:
     return [module for module in inside if sum(map(mixes, module.modules())) == 1]
 
 
+def shareable_attention(block: nn.Module) -> list[Any]:
+    """The block's attention modules, if all its mixing is self-attention through transformers' interface."""
+    modules = [module for module in attention_modules(block) if not module.config.is_encoder_decoder]
+    return modules if set(token_mixers(block)) <= set(modules) else []
+
+
 def hidden_of(output: Any) -> Tensor:
     """Some blocks return more than their hidden states."""
     return output if isinstance(output, Tensor) else output[0]
+
+
+def with_hidden(output: Any, hidden: Tensor) -> Any:
+    """A block's output, with other hidden states."""
+    return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
 
 
 def by_token(change: Callable[[Tensor], Tensor], shape: torch.Size, value: Any) -> Any:

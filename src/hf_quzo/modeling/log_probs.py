@@ -35,7 +35,7 @@ def logits_at(
         return logits.gather(1, among.to(logits.device))
     tokens, places = among.to(hidden.device).unique(return_inverse=True)
     with torch.autocast(hidden.device.type, enabled=False):
-        return logits_of(projection, tokens, hidden).gather(1, places)
+        return logits_of(projection, tokens, hidden, in_float=True).gather(1, places)
 
 
 def _bare_projection(model: nn.Module, hidden: Tensor, head: Head) -> Any:

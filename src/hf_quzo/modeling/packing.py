@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.modeling.attention import attending_with, attention_modules, own_attention
-from hf_quzo.modeling.blocks import by_token, find_blocks, hidden_of, wrapping
+from hf_quzo.modeling.blocks import by_token, find_blocks, hidden_of, with_hidden, wrapping
 from hf_quzo.modeling.structure import body_of, replaced, without_peft
 from hf_quzo.quant.linear import QuantLinear, skipping_padding
 
@@ -54,7 +54,7 @@ def find_packing(inputs: Mapping[str, Tensor], causal: bool) -> Packing:
     return Packing(is_kept.nonzero()[:, 0], (is_kept.cumsum(0) - 1).clamp(min=0)[same_as])
 
 
-def packing_of(block: nn.Module) -> Packing | None:
+def packing_of(block: Any) -> Packing | None:
     """That of the tokens which the block's layers are seeing now."""
     return vars(block).get("packing")
 
@@ -91,8 +91,7 @@ def _run_packed(
     packed = partial(by_token, packing.pack, packing.place.shape)
     with attending_with(attention_modules(block), partial(_attend, packing)), replaced(block, "packing", packing):
         output = forward(packing.pack(hidden), *map(packed, args), **{key: packed(v) for key, v in kwargs.items()})
-    whole = packing.unpack(hidden_of(output))
-    return whole if isinstance(output, Tensor) else (whole, *output[1:])
+    return with_hidden(output, packing.unpack(hidden_of(output)))
 
 
 def _needs_every_token(block: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""From a value for each scored token to one for each row of the batch."""
+"""Scored tokens, row by row."""
 
 import torch
 from torch import Tensor
@@ -8,3 +8,8 @@ def row_sums(values: Tensor, rows: Tensor, count: int) -> Tensor:
     """Summed along a dense table, because index_add's order, and so its rounding, varies on a GPU."""
     own = rows.to(values.device) == torch.arange(count, device=values.device)[:, None]
     return values.where(own, 0).sum(1)
+
+
+def up_to_last(scored: Tensor) -> Tensor:
+    """Each row's tokens up to its last scored one, which leaves out the padding after it."""
+    return scored.flip(1).cumsum(1).flip(1).bool()

@@ -25,10 +25,10 @@ def weights_of(projection: Any, tokens: Tensor | slice) -> Tensor:
     return projection.weight[tokens] if type(projection) is nn.Linear else projection.matrix.rows(tokens).dequantize()
 
 
-def logits_of(projection: Any, tokens: Tensor | slice, x: Tensor) -> Tensor:
-    """In fp32, for a matrix x. Integer kernels round x, and pass no gradient."""
+def logits_of(projection: Any, tokens: Tensor | slice, x: Tensor, *, in_float: bool = False) -> Tensor:
+    """In fp32, for a matrix x. Unless `in_float`, integer kernels may round x, and pass no gradient."""
     x = x.to(compute_dtype(x))
-    if type(projection) is nn.Linear or x.requires_grad:
+    if type(projection) is nn.Linear or in_float:
         logits = (x @ weights_of(projection, tokens).to(x.dtype).T).float()
     else:
         logits = projection.matrix.rows(tokens).multiply(x, None, projection.rounds_activations).float()

@@ -38,9 +38,12 @@ class ProbeConfig:
         max_sources: The most.
         tokens_per_source: Between those bounds, one token is copied for this many in the batch.
         anchors: Unscored tokens whose outputs the update should preserve. It preserves as many easy ones too.
+        candidate_keys: The keys, by their attention, that each head of a hard token may try looking at.
+        max_tries: The most such tries in a block.
         own_weight: The fraction of the target decrease in loss that the estimate from a token's own copies aims at.
         pooled_weight: The same for the estimate from all the batch's copies, in layers that have no Jacobian.
         remembered_weight: The same for the estimate through the remembered Jacobians.
+        query_weight: The same for the queries. With 0 they are not tuned.
         longest_step: The limit on each estimate's step, relative to a layer's output, at a learning rate of 1.
         step_grows_from: If set, the own estimate has that limit at this many copies, and goes with their square root.
         whitening: How much the strongest direction of the pooled and remembered estimates is damped.
@@ -85,10 +88,13 @@ class ProbeConfig:
     max_sources: int = 128
     tokens_per_source: int = 24
     anchors: int = 64
+    candidate_keys: int = 8
+    max_tries: int = 2048
 
     own_weight: float = 1.5
     pooled_weight: float = 0.3
     remembered_weight: float = 1.2
+    query_weight: float = 1.0
     longest_step: float = 0.06
     step_grows_from: int | None = 12
     whitening: float = 3.0

@@ -1,7 +1,7 @@
 """The two ways in which a copy is given its original's context, one block at a time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from hf_quzo.modeling.attention import attending_with, own_attention, visible_ke
 from hf_quzo.modeling.blocks import by_token
 
 KEYS_AT_ONCE = 1024
+Listener = Callable[..., None]  # is given an attention function's arguments, for the real tokens
 
 
 class Context(Protocol):
@@ -31,8 +32,9 @@ class Context(Protocol):
 class SharedKeys:
     """A copy attends to what its original attends to, with itself in the original's place."""
 
-    def __init__(self, modules: list[Any], rows: Tensor, positions: Tensor, width: int, shape: torch.Size) -> None:
-        self.modules, self.rows, self.positions, self.width, self.shape = modules, rows, positions, width, shape
+    def __init__(self, modules: list[Any], sources: Tensor, width: int, shape: torch.Size, overhear: Listener) -> None:
+        self.modules, self.width, self.shape, self.overhear = modules, width, shape, overhear
+        self.rows, self.positions = sources // shape[1], sources % shape[1]
         self._seen: dict[nn.Module, tuple[Tensor, Tensor, Tensor]] = {}
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
@@ -54,6 +56,7 @@ class SharedKeys:
         rows, positions = self.rows.to(key.device), self.positions.to(key.device)
         others = torch.arange(key.shape[2], device=key.device) != positions[:, None]
         self._seen[module] = (key, value, visible_keys(module, key, mask, rows, positions, options) & others)
+        self.overhear(module, query, key, value, mask, options)
         return own_attention(module)(module, query, key, value, mask, **options)
 
     def _attend(

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.estimators.base import Unsupported
-from hf_quzo.estimators.probe.context import Context, FixedMixing, SharedKeys
-from hf_quzo.modeling.attention import attention_modules, real_tokens
-from hf_quzo.modeling.blocks import hidden_of, residual_writers, token_mixers
+from hf_quzo.estimators.probe.context import Context, FixedMixing, Listener, SharedKeys
+from hf_quzo.modeling.attention import real_tokens
+from hf_quzo.modeling.blocks import hidden_of, residual_writers, shareable_attention, token_mixers
 from hf_quzo.modeling.packing import unpacked
 from hf_quzo.quant.linear import QuantLinear, quantized_layers, skipping_padding
 
@@ -23,9 +23,12 @@ COPIES_AT_ONCE = 512  # or three quarters of the batch's tokens, so that copies 
 
 
 class Copies:
-    def __init__(self, sources: Tensor, count: int, first_block: int, blocks: nn.ModuleList) -> None:
+    def __init__(
+        self, sources: Tensor, count: int, first_block: int, blocks: nn.ModuleList, overhear: Listener
+    ) -> None:
         """`sources` are indices into the flattened batch."""
         self.sources, self.width, self.first_block, self.blocks = sources, count + 1, first_block, blocks
+        self.overhear = overhear
         self.recording: nn.Module | None = None  # the upper block that is computing the real tokens
         self.running = False  # whether it is computing the copies
         self.part = slice(None)  # the tokens whose copies those are
@@ -55,13 +58,10 @@ class Copies:
         return output
 
     def _context(self, block: nn.Module, hidden: Tensor) -> Context:
-        """Keys can be shared where all mixing is self-attention through transformers' interface."""
-        mixers, shape = token_mixers(block), hidden.shape[:2]
-        modules = [module for module in attention_modules(block) if not module.config.is_encoder_decoder]
-        if modules and set(mixers) <= set(modules):
-            return SharedKeys(modules, self.sources // shape[1], self.sources % shape[1], self.width, shape)
+        if modules := shareable_attention(block):
+            return SharedKeys(modules, self.sources, self.width, hidden.shape[:2], self.overhear)
         writers = residual_writers(nn.ModuleList([block]), hidden.shape[2], reads_an_encoder=True)
-        return FixedMixing(mixers, list(writers), self.sources, self.width)
+        return FixedMixing(token_mixers(block), list(writers), self.sources, self.width)
 
     @contextlib.contextmanager
     def _rounding_differences(self, block: nn.Module) -> Iterator[None]:

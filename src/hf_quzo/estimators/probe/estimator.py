@@ -1,6 +1,7 @@
 """Puts a probing pass and the step that follows from it behind the `Estimator` interface."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,12 +14,13 @@ from hf_quzo.estimators.base import Estimator, Loss, Measured, Step, Unsupported
 from hf_quzo.estimators.probe import jacobian
 from hf_quzo.estimators.probe.config import PRESETS, TEXT_TOKENS_A_ROW, ProbeConfig
 from hf_quzo.estimators.probe.head import head_changes
-from hf_quzo.estimators.probe.measure import Noise, Observation, observe
+from hf_quzo.estimators.probe.looks import Looks
+from hf_quzo.estimators.probe.measure import Noise, Observation, QuerySample, observe
 from hf_quzo.estimators.probe.passes import locate_scored
-from hf_quzo.estimators.probe.solving import TINY, joined
+from hf_quzo.estimators.probe.solving import TINY, hardest, joined
 from hf_quzo.estimators.probe.token_choice import Plan, make_plan
-from hf_quzo.estimators.probe.tuned_layers import head_targets, probed_targets
-from hf_quzo.estimators.probe.update import Layer, estimate, layer_changes
+from hf_quzo.estimators.probe.tuned_layers import head_targets, probed_targets, query_targets
+from hf_quzo.estimators.probe.update import Layer, estimate, layer_changes, query_changes
 from hf_quzo.estimators.targets import LowRank, Target
 from hf_quzo.modeling.blocks import find_blocks, is_causal, residual_writers
 from hf_quzo.modeling.structure import without_peft
@@ -60,6 +62,11 @@ class Probe(Estimator):
             name: probed_targets(model, blocks, self._writers, self.settings, self._given or PRESETS[name])
             for name in (("labels", "text") if is_causal(blocks, inner.config) else ("encoder",))
         }
+        self._queries_in = {
+            name: query_targets(model, blocks, layers, self.settings, self._given or PRESETS[name])
+            for name, layers in self._layers_in.items()
+            if all(target.module in self._writers for target in layers)
+        }
         self._heads = head_targets(model)
         return self._enter_preset()
 
@@ -75,15 +82,14 @@ class Probe(Estimator):
         self.epsilon = self.settings.perturbation_scale or usual_epsilon
         writers = [target.name for target in self._layers_in[name] if target.module in self._writers]
         self._noise_of = {name: f"segment {i * config.noise_groups // len(writers)}" for i, name in enumerate(writers)}
-        return self._layers_in[name] + self._heads
-
-    @property
-    def layers(self) -> list[Target]:
-        return [target for target in self.targets if target not in self._heads]
+        self.layers, self._queries = self._layers_in[name], self._queries_in.get(name, [])
+        self._has_jacobians = len(writers) == len(self.layers)
+        before = {queries.writer: [queries.target] for queries in self._queries}
+        return [target for layer in self.layers for target in (*before.get(layer, ()), layer)] + self._heads
 
     @property
     def copies(self) -> int:
-        is_known = jacobian.is_known(self.state, self.config) and all(t.name in self._noise_of for t in self.layers)
+        is_known = jacobian.is_known(self.state, self.config) and self._has_jacobians
         fewest = min(self.config.copies, self.config.late_copies)
         return self.settings.num_perturbations or (fewest if is_known else self.config.copies)
 
@@ -98,9 +104,8 @@ class Probe(Estimator):
         """One pass in which each copy is perturbed at one layer, which also shows how much each layer matters."""
         if not (scored := locate_scored(self.blocks, loss)).any():
             return False
-        has_jacobians = all(target.name in self._noise_of for target in self.layers)
         is_text = "text" in self._layers_in and scored.sum() >= TEXT_TOKENS_A_ROW * len(scored)
-        if "gains" not in self.state and is_text and has_jacobians:
+        if "gains" not in self.state and is_text and self._has_jacobians:
             self.adopt({"regime": "text"})
         plan = make_plan(scored, replace(step, num_shards=1), len(self.layers), self.config)
         plan = replace(plan, owners=plan.owners[: self.config.calibration_tokens], anchors=0)
@@ -151,12 +156,27 @@ class Probe(Estimator):
             signs = self.signs(layers[index], step, len(plan.owners) * plan.copies)
             return signs.view(len(plan.owners), plan.copies, -1)[sources] * (self.epsilon * gains[index])
 
-        seen = self._observe(loss, plan, noise)
+        candidates = self.config.candidate_keys
+        looks = [Looks(own.attention, own.target.module, own.writer.module, candidates) for own in self._queries]
+        seen = self._observe(loss, plan, noise, looks)
         sizes = torch.tensor([size * gain for size, gain in zip(seen.sizes.tolist(), gains, strict=True)])
-        return replace(seen, sizes=sizes, shard=step.shard)
+        return replace(seen, sizes=sizes, shard=step.shard, queries=list(self._try_looks(looks, seen.gradients, step)))
 
-    def _observe(self, loss: Loss, plan: Plan, noise: Noise) -> Observation:
-        seen = observe(loss, self.blocks, [t.module for t in self.layers], list(self._head_layers()), plan, noise)
+    def _try_looks(self, looks: list[Looks], gradients: Tensor, step: Step) -> Iterator[QuerySample]:
+        """What a head would write is judged by the remembered estimate at its block's writer."""
+        tokens, tries = hardest(gradients, self.config.hardest), math.ceil(self.config.max_tries / step.num_shards)
+        for queries, own in zip(self._queries, looks, strict=True):
+            name, device = queries.writer.name, queries.target.device
+            wanted = gradients[tokens] * self.state.get("direct", {}).get(name, 0.0)
+            if (known := self.state.get("jacobians", {}).get(self._noise_of[name])) is not None:
+                wanted.addmm_(gradients[tokens], known.to(wanted.device).T)
+            found = torch.zeros_like(own.projected, dtype=torch.bfloat16)
+            found[tokens] = own.query_gradients(tokens.to(device), wanted.to(device), tries).bfloat16()
+            yield QuerySample(own.inputs, found, float(own.queries_size))
+
+    def _observe(self, loss: Loss, plan: Plan, noise: Noise, looks: Sequence[Looks] = ()) -> Observation:
+        layers, heads = [target.module for target in self.layers], list(self._head_layers())
+        seen = observe(loss, self.blocks, layers, heads, plan, noise, looks)
         seen.responses.div_(self.epsilon)
         return seen
 
@@ -177,6 +197,8 @@ class Probe(Estimator):
             self._learn_jacobians(layers, parts, signs)
             found = estimate(parts, layers, decrease, learning_rate, self.config)
             yield from layer_changes(layers, parts, found, signs, self.config)
+            queries = [own.target for own in self._queries]
+            yield from query_changes(queries, parts, found, decrease, learning_rate, self.config)
         heads = list(self._head_layers().values())
         for index, targets in enumerate(heads):
             samples, last = [part.heads[index] for part in parts], targets is heads[-1]

@@ -6,7 +6,6 @@ One step's copies are fewer than the unknowns. Their mean effect changes slowly,
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hf_quzo.estimators.probe.config import ProbeConfig
@@ -34,7 +33,8 @@ def learn(state: dict[str, Any], responses: Tensor, stretches: dict[str, Stretch
     What is already explained adds no noise. K starts at 0, and counts as so many copies that early noise stays small.
     """
     known, error = state.get("jacobians", {}), clipped(responses, config.largest_response).flatten(0, 1)
-    known = {name: known.get(name, torch.zeros(2 * error.shape[1:])).to(error.device) for name in stretches}
+    square = 2 * error.shape[1:]
+    known = {name: known[name].to(error.device) if name in known else error.new_zeros(square) for name in stretches}
     for name, stretch in stretches.items():
         error.addmm_(stretch.signs, known[name], alpha=-stretch.size).sub_(stretch.signs, alpha=stretch.direct)
     unknowns = len(stretches) * error.shape[1]

@@ -2,8 +2,8 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from hf_quzo.estimators.base import Loss, Measured, Unsupported
 from hf_quzo.estimators.probe.copies import Copies
+from hf_quzo.estimators.probe.looks import Looks
 from hf_quzo.estimators.probe.passes import gradients, taken_over
 from hf_quzo.estimators.probe.token_choice import Plan
-from hf_quzo.modeling.packing import Packing, packing_of
+from hf_quzo.modeling.packing import packing_of
 
 # (index of a layer, some of the copied tokens) to ε·ξ for their copies
 Noise = Callable[[int, slice], Tensor]
@@ -26,6 +27,15 @@ class HeadSample:
 
     inputs: Tensor
     gradients: Tensor  # exact, at its output
+
+
+@dataclass
+class QuerySample:
+    """A layer that makes queries."""
+
+    inputs: Tensor  # as `Observation.inputs`
+    gradients: Tensor  # estimated, at its output, for the learnt tokens. 0 for those that are not among the hardest.
+    size: float  # the RMS of its output
 
 
 @dataclass
@@ -41,14 +51,26 @@ class Observation(Measured):
     heads: list[HeadSample]
     mismatch: float  # between the unperturbed copies and their originals, relative
     shard: int = 0
+    queries: list[QuerySample] = field(default_factory=list)
 
 
 def observe(
-    loss: Loss, blocks: nn.ModuleList, layers: list[nn.Module], heads: list[nn.Module], plan: Plan, noise: Noise
+    loss: Loss,
+    blocks: nn.ModuleList,
+    layers: list[nn.Module],
+    heads: list[nn.Module],
+    plan: Plan,
+    noise: Noise,
+    looks: Sequence[Looks] = (),
 ) -> Observation:
     """Run the batch with its copies, each of whose layer outputs y becomes y + σ·ε·ξ. The caller divides by ε."""
     first = next((i for i, block in enumerate(blocks) if not set(layers).isdisjoint(block.modules())), len(blocks) - 1)
-    copies = Copies(plan.sources, plan.copies, first, blocks)
+
+    def overhear(module: nn.Module, *arguments: Any) -> None:
+        for own in (own for own in looks if own.attention is module):
+            own.overhear(plan.learnt, *arguments)
+
+    copies = Copies(plan.sources, plan.copies, first, blocks, overhear)
     watcher, head_calls = _Watcher(plan, copies, noise), dict[nn.Module, tuple[Tensor, Tensor]]()
 
     def note_head(module: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
@@ -64,6 +86,10 @@ def observe(
         leaves = stack.enter_context(taken_over(blocks, copies.run_block))
         for index, layer in enumerate(layers):
             stack.enter_context(layer.register_forward_hook(partial(watcher.after_layer, index)))
+        for own in looks:
+            stack.enter_context(own.query_layer.register_forward_hook(partial(watcher.after_queries, own)))
+            hook = partial(watcher.before_attention, own)
+            stack.enter_context(own.attention.register_forward_pre_hook(hook, with_kwargs=True))
         for head in heads:
             stack.enter_context(head.register_forward_hook(note_head, prepend=True))
         value, gradient, *head_gradients = gradients(loss, leaves, head_outputs)
@@ -108,13 +134,25 @@ class _Watcher:
                 self.sizes[index] = output[:, 0].float().square().mean(1).sort().values[len(output) // 2].sqrt()
             output[:, 1:].addcmul_(self.noise(index, self.copies.part), self.sizes[index])
         elif self.copies.recording is not None:
-            self._sample(index, arguments[0], packing_of(self.copies.recording))
+            if self._latest[0] != index - 1 or self._latest[1]() is not arguments[0]:
+                self.inputs[index] = self._sample(arguments[0]).bfloat16()
+            self._latest = (index, weakref.ref(arguments[0]))
 
-    def _sample(self, index: int, x: Tensor, packing: Packing | None) -> None:
+    def after_queries(self, looks: Looks, _layer: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
+        if self.copies.recording is not None:
+            looks.inputs = self._sample(arguments[0]).bfloat16()
+            looks.projected = self._sample(output, len(self.plan.learnt))
+
+    def before_attention(self, looks: Looks, _attention: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
+        if self.copies.recording is not None and (angles := options.get("position_embeddings")):
+            rows = len(arguments[0] if arguments else options["hidden_states"])
+            looks.angles = [self._sample(part.expand(rows, -1, -1), len(self.plan.learnt)) for part in angles]
+
+    def _sample(self, x: Tensor, count: int | None = None) -> Tensor:
+        """From values for each token that the block computes: the learnt tokens' and then the anchors'."""
+        packing = packing_of(self.copies.recording)
         if x.shape[:-1].numel() != (self.plan.scored if packing is None else packing.kept).numel():
             raise Unsupported("some tuned layers do not see every token")
-        if self._latest[0] != index - 1 or self._latest[1]() is not x:
-            self._sampled = self.plan.sampled(self.copies.real) if self._sampled is None else self._sampled
-            tokens = self._sampled if packing is None else packing.place.flatten()[self._sampled]
-            self.inputs[index] = x.flatten(0, -2).index_select(0, tokens.to(x.device)).bfloat16()
-        self._latest = (index, weakref.ref(x))
+        self._sampled = self.plan.sampled(self.copies.real) if self._sampled is None else self._sampled
+        tokens = self._sampled if packing is None else packing.place.flatten()[self._sampled]
+        return x.flatten(0, -2).index_select(0, tokens[:count].to(x.device))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.estimators.base import BatchLoss, Loss, Unsupported
-from hf_quzo.modeling.blocks import hidden_of, wrapping
+from hf_quzo.modeling.blocks import hidden_of, with_hidden, wrapping
 from hf_quzo.quant.randomness import Stream
 
 # (index of the block, its own forward, hidden states, *its other arguments) to hidden states
@@ -35,7 +35,7 @@ def taken_over(blocks: nn.ModuleList, run: BlockRunner) -> Iterator[list[Tensor]
             output = run(index, own, hidden, *args, **kwargs)
         if index == len(blocks) - 1:
             leaves.append(hidden_of(output).detach().requires_grad_())
-            return leaves[0] if isinstance(output, Tensor) else (leaves[0], *output[1:])
+            return with_hidden(output, leaves[0])
         return output
 
     with contextlib.ExitStack() as stack:

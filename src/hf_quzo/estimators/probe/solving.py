@@ -14,6 +14,11 @@ def joined(pieces: list[Tensor], device: torch.device) -> Tensor:
     return torch.cat([piece.to(device) for piece in pieces]) if len(pieces) > 1 else pieces[0].to(device)
 
 
+def hardest(gradients: Tensor, count: int) -> Tensor:
+    """The tokens with the largest gradients, in their own order."""
+    return gradients.norm(dim=1).argsort(descending=True, stable=True)[:count].sort().values
+
+
 def own_slopes(gradients: Tensor, responses: Tensor, owners: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's slopes along its own copies, as a sparse (tokens, copies) matrix, and how many copies it has.
 

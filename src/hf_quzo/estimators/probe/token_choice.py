@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_quzo.estimators.base import Step
 from hf_quzo.estimators.probe.config import ProbeConfig
+from hf_quzo.modeling.rows import up_to_last
 from hf_quzo.quant.randomness import Stream
 
 
@@ -45,6 +46,6 @@ def make_plan(scored: Tensor, step: Step, copies: int, config: ProbeConfig) -> P
     tokens = scored.flatten().nonzero()[:, 0]
     tokens = tokens[stream.permutation(len(tokens))]
     learnt = tokens[rank[tokens].argsort(stable=True)][: per_shard(config.max_learnt)]
-    size = int(scored.flip(1).cumsum(1).count_nonzero())  # up to each row's last scored token
+    size = int(up_to_last(scored).sum())
     count = min(max(size // config.tokens_per_source, per_shard(config.min_sources)), per_shard(config.max_sources))
     return Plan(scored, learnt, torch.arange(count) % len(learnt), copies, per_shard(config.anchors), stream)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -10,11 +11,23 @@ from hf_quzo.estimators import selection
 from hf_quzo.estimators.base import Settings, Unsupported
 from hf_quzo.estimators.probe.config import ProbeConfig
 from hf_quzo.estimators.targets import LoraTarget, Target
+from hf_quzo.modeling.blocks import shareable_attention
 from hf_quzo.modeling.structure import body_of, has_adapter, without_peft
 
 # A key acts almost wholly through other tokens, which copies cannot show.
 _KEYS = (".k_proj", ".key", ".k_lin")
+_QUERIES = (".q_proj", ".query", ".q_lin", ".qkv_proj", ".c_attn")
+_ATTENTION_WRITERS = (".o_proj", ".out_proj", ".out_lin", ".attn.c_proj", ".attention.output.dense")
 _LORA_MATRIX = re.compile(r"(.*)\.lora_[AB]\.([^.]+)\.weight")
+
+
+@dataclass
+class Queries:
+    """A layer that makes an attention's queries, and the probed layer that takes that attention's output."""
+
+    target: Target
+    attention: nn.Module
+    writer: Target
 
 
 def probed_targets(
@@ -42,6 +55,29 @@ def probed_targets(
     if not set(layers.values()) <= in_blocks:
         raise Unsupported("some of the layers to tune lie outside the model's main stack of blocks")
     return selection.layer_targets(model, layers, settings.pending_rank, settings.seed, config.pending_rank)
+
+
+def query_targets(
+    model: nn.Module, blocks: nn.ModuleList, probed: list[Target], settings: Settings, config: ProbeConfig
+) -> list[Queries]:
+    """Those of each attention whose writer is probed, unless `target_modules` has chosen the layers."""
+    if not config.query_weight or settings.target_modules is not None:
+        return []
+    layers: dict[str, Any] = selection.chosen_layers(model, None)
+    adapters = _lora_targets(model, set(blocks.modules())) if has_adapter(model) else None
+    layers = layers if adapters is None else {name: target.module for name, target in adapters.items()}
+    names = {layer: name for name, layer in layers.items() if name.endswith(_QUERIES)}
+    found = dict[str, tuple[nn.Module, Target]]()
+    for block in blocks:
+        modules = set(block.modules())
+        writers = [t for t in probed if t.module in modules and t.name.endswith(_ATTENTION_WRITERS)]
+        for attention in shareable_attention(block)[: len(writers) == 1]:
+            found |= {names[layer]: (attention, writers[0]) for layer in attention.children() if layer in names}
+    if adapters is not None:
+        return [Queries(adapters[name], *found[name]) for name in found]
+    chosen = {name: layers[name] for name in found} | {target.name: layers[target.name] for target in probed}
+    targets = selection.layer_targets(model, chosen, settings.pending_rank, settings.seed, config.pending_rank)
+    return [Queries(target, *found[target.name]) for target in targets[: len(found)]]
 
 
 def head_targets(model: nn.Module) -> list[Target]:

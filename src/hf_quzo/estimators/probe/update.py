@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ def estimate(
     starts = torch.tensor([0] + [len(part.gradients) for part in parts]).cumsum(0)
     owners = solving.joined([start + part.owners for start, part in zip(starts, parts, strict=False)], device)
     energy = sum(float(part.energy) for part in parts)
-    tokens = gradients.norm(dim=1).argsort(descending=True, stable=True)[: config.hardest].sort().values
+    tokens = solving.hardest(gradients, config.hardest)
     slopes, copies = solving.own_slopes(gradients, responses, owners)
     own_limit = config.step_limit(float(copies.sum() / copies.count_nonzero()))
     gradients, slopes, copies = gradients[tokens], slopes[tokens], copies[tokens]
@@ -112,6 +113,28 @@ def layer_changes(
             inputs = solving.joined([torch.as_tensor(part.inputs[index]) for part in parts], device)[rows].float()
             solved = solving.ridge(inputs, tokens, damping, config.centring, config.longest_input)
         yield layer.target, LowRank(-layer.size * gradient.T, *solved)
+
+
+def query_changes(
+    targets: list[Target], parts: list[Observation], found: Estimates, decrease: float, rate: float, config: ProbeConfig
+) -> Iterator[tuple[Target, LowRank]]:
+    """ΔW = −σ²·gᵀV, with one Polyak step for all the layers that make queries."""
+    tokens, rows = len(found.tokens), _rows(parts, found.tokens.cpu(), config.anchors)
+    damping = config.ridge_damping(tokens, found.directions, sum(float(part.loss) for part in parts))
+    samples = list(zip(*(part.queries for part in parts), strict=True))
+    sizes = [fmean(sample.size for sample in own) for own in samples]
+    gradients = [
+        size * solving.joined([sample.gradients for sample in own], target.device)[found.tokens.to(target.device)]
+        for target, own, size in zip(targets, samples, sizes, strict=True)
+    ]
+    if not (curvature := sum(float(gradient.float().square().sum()) for gradient in gradients)) > 0:
+        return
+    length = math.sqrt(curvature / sum(gradient.numel() for gradient in gradients))
+    scale = min(config.query_weight * decrease / curvature, rate * config.longest_step / length)
+    for target, own, size, gradient in zip(targets, samples, sizes, gradients, strict=True):
+        inputs = solving.joined([sample.inputs for sample in own], target.device)[rows].float()
+        solved = solving.ridge(inputs, tokens, damping, config.centring, config.longest_input)
+        yield target, LowRank(-scale * size * gradient.float().T, *solved)
 
 
 def _rows(parts: list[Observation], hardest: Tensor, most_easy: int) -> Tensor:

@@ -14,11 +14,11 @@ from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.metrics import Prediction
 from hf_quzo.tasks.scorers.chats import ChatEncoder
 from hf_quzo.tasks.scorers.encoding import Context, Encoder, Sequence
-from hf_quzo.tasks.scorers.scorer import Batch, Encoded, Scorer, on_device, scored_tokens
+from hf_quzo.tasks.scorers.scorer import Batch, Encoded, RowScorer, on_device, scored_tokens
 from hf_quzo.tasks.task import Example
 
 
-class CompletionScorer(Scorer):
+class CompletionScorer(RowScorer):
     def __init__(self, task: Generation, encoder: Encoder) -> None:
         if encoder.family == "masked":
             raise QuZOError("A masked model cannot generate text. Use a causal or an encoder-decoder model.")
@@ -64,9 +64,6 @@ class CompletionScorer(Scorer):
 
     def collate(self, rows: list[Encoded]) -> Batch:
         return self._pack(list(map(self.sequence_of, rows)))
-
-    def loss(self, model: Any, batch: Batch) -> Tensor:
-        return self.row_losses(model, batch).sum()
 
     def row_losses(self, model: Any, batch: Batch) -> Tensor:
         log_probs = token_log_probs(model, *scored_tokens(batch), batch["targets"])

@@ -21,7 +21,7 @@ from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.metrics import Prediction
 from hf_quzo.tasks.scorers.encoding import Encoder
-from hf_quzo.tasks.scorers.scorer import Batch, Encoded, Scorer, on_device, scored_tokens
+from hf_quzo.tasks.scorers.scorer import Batch, Encoded, RowScorer, on_device, scored_tokens
 from hf_quzo.tasks.task import Example
 from hf_quzo.tasks.template import Prompt, parse
 
@@ -30,7 +30,7 @@ Path = tuple[int, ...]
 _NO_BRANCH = -1
 
 
-class LabelWordScorer(Scorer):
+class LabelWordScorer(RowScorer):
     def __init__(self, task: Classification, encoder: Encoder) -> None:
         self.encoder = encoder
         fixed, fields = parse(task.template)
@@ -66,9 +66,6 @@ class LabelWordScorer(Scorer):
             forks += [path[:depth] for depth in depths]
         weights = torch.full((len(forks),), 1 / len(rows))
         return {**self._pack(sequences), "branches": self._branches(forks), "weights": weights}
-
-    def loss(self, model: Any, batch: Batch) -> Tensor:
-        return self.row_losses(model, batch).sum()
 
     def row_losses(self, model: Any, batch: Batch) -> Tensor:
         taken = (batch["branches"] == batch["targets"][:, None]).long().argmax(1, keepdim=True)

@@ -10,7 +10,7 @@ from hf_quzo.modeling.log_probs import token_log_probs
 from hf_quzo.modeling.rows import row_sums
 from hf_quzo.tasks.metrics import Prediction
 from hf_quzo.tasks.scorers.encoding import Encoder
-from hf_quzo.tasks.scorers.scorer import Batch, Encoded, Scorer, on_device, scored_tokens
+from hf_quzo.tasks.scorers.scorer import Batch, Encoded, RowScorer, Scorer, on_device, scored_tokens
 from hf_quzo.tasks.task import Example, UnusableRow
 
 
@@ -47,14 +47,12 @@ class OptionScorer(Scorer):
 
     def _option_scores(self, model: Any, batch: Batch) -> Tensor:
         log_probs = token_log_probs(model, *scored_tokens(batch), batch["targets"])
-        # Summed along a dense table, because index_add's order, and so its rounding, varies on a GPU.
-        table = log_probs.new_zeros(len(batch["input_ids"]), int(batch["positions"].max()) + 1)
-        totals = table.index_put((batch["rows"], batch["positions"]), log_probs).sum(1)
+        totals = row_sums(log_probs, batch["rows"], len(batch["input_ids"]))
         scores = log_probs.new_full(batch["is_option"].shape, -math.inf)
         return scores.masked_scatter(batch["is_option"], totals / batch["rows"].bincount())
 
 
-class RightOptionScorer(OptionScorer):
+class RightOptionScorer(RowScorer, OptionScorer):
     """Learns to write the right option, and never runs the wrong ones.
 
     Under the softmax the options' gradients nearly cancel, while the noise of their estimates adds up.
@@ -63,9 +61,6 @@ class RightOptionScorer(OptionScorer):
     def collate(self, rows: list[Encoded]) -> Batch:
         right = [row.answers[row.example.gold or 0] for row in rows]
         return self._pack([self.encoder.sequences(row.context, ids)[0] for row, ids in zip(rows, right, strict=True)])
-
-    def loss(self, model: Any, batch: Batch) -> Tensor:
-        return self.row_losses(model, batch).sum()
 
     def row_losses(self, model: Any, batch: Batch) -> Tensor:
         log_probs, lengths = token_log_probs(model, *scored_tokens(batch), batch["targets"]), batch["rows"].bincount()

@@ -14,12 +14,12 @@ from hf_quzo.tasks.multi_label import MultiLabel
 from hf_quzo.tasks.regression import Regression
 from hf_quzo.tasks.scorers.encoding import Encoder, Sequence
 from hf_quzo.tasks.scorers.plain_text import shared_length
-from hf_quzo.tasks.scorers.scorer import Batch, Encoded, Scorer, on_device, scored_tokens
+from hf_quzo.tasks.scorers.scorer import Batch, Encoded, RowScorer, on_device, scored_tokens
 from hf_quzo.tasks.task import Example
 from hf_quzo.tasks.template import Prompt
 
 
-class QuestionScorer(Scorer):
+class QuestionScorer(RowScorer):
     """No answer is written into the sequence, so one pass over a row answers all its questions."""
 
     def __init__(self, encoder: Encoder, questions: list[list[int]], words: list[str]) -> None:
@@ -51,9 +51,6 @@ class QuestionScorer(Scorer):
 
     def collate(self, rows: list[Encoded]) -> Batch:
         return self._inputs(rows) | {"wanted": torch.cat([self._wanted(row.example) for row in rows])}
-
-    def loss(self, model: Any, batch: Batch) -> Tensor:
-        return self.row_losses(model, batch).sum()
 
     def row_losses(self, model: Any, batch: Batch) -> Tensor:
         terms = torch.nn.functional.kl_div(self._log_probs(model, batch), batch["wanted"], reduction="none")

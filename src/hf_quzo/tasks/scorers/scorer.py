@@ -120,6 +120,16 @@ class Scorer(ABC):
         return pad_sequence(ids, True, self.encoder.pad_id, side), pad_sequence(masks, True, 0, side)
 
 
+class RowScorer(Scorer):
+    """One that knows the loss of each row."""
+
+    @abstractmethod
+    def row_losses(self, model: Any, batch: Batch) -> Tensor: ...
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        return self.row_losses(model, batch).sum()
+
+
 def on_device(batch: Batch, model: Any) -> Batch:
     device = next(model.parameters()).device
     return {name: tensor.to(device) for name, tensor in batch.items()}
