@@ -7,6 +7,7 @@ from harness import Suite, mean, print_header, print_row
 
 MARGIN = 0.01  # of the score
 LENGTHS = (0.4, 0.8, 1.2, 2.4)  # ours, relative to LoRA's steps at half depth
+LORA_LENGTHS = (0.4, 0.7)  # of its best run, if those come as near
 ON_INT8 = [
     Contest("TREC", "trec", "accuracy", 100, held_out=400, found=lora_run(3e-3, 0.25, 98)),
     Contest("SST-2", "sst2", "accuracy", 50, held_out=400),
@@ -24,6 +25,10 @@ def main() -> None:
             continue
         lora = contest.best_lora(suite)
         goal = contest.trial(suite, **lora)[contest.metric]
+        for shorter in (lora | {"steps": round(length * lora["steps"])} for length in LORA_LENGTHS):
+            if goal - contest.trial(suite, **shorter)[contest.metric] <= MARGIN:
+                lora = shorter
+                break
         for length in LENGTHS:
             run = contest.ours(round(length * contest.steps))
             if (gap := goal - contest.trial(suite, **run)[contest.metric]) <= MARGIN:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hf_quzo.estimators import Loss, Probe, Step
 from hf_quzo.estimators.probe.passes import locate_scored
 from hf_quzo.estimators.probe.token_choice import make_plan
-from hf_quzo.estimators.probe.update import Estimates, Layer, layer_changes
+from hf_quzo.estimators.probe.update import Estimates, Layer, layer_changes, query_changes, steadied_rate
 from hf_quzo.estimators.targets import LowRank, Target
 from hf_quzo.modeling.packing import packing_of
 
@@ -31,24 +31,30 @@ class Ceiling(Probe):
             places.append(learnt if (packing := packing_of(block)) is None else packing.place.flatten()[learnt])
 
         with contextlib.ExitStack() as stack, torch.enable_grad():
-            for target in self.layers:
+            for target in (*self.layers, *self.query_layers):
                 block = next(block for block in self.blocks if target.module in block.modules())
                 stack.enter_context(target.module.register_forward_hook(partial(keep, block)))
             gradients = torch.autograd.grad(loss(), outputs)
         self._exact = [gradient.flatten(0, 1)[at].float() for gradient, at in zip(gradients, places, strict=True)]
-        return super().measure(loss, step)
+        seen: Any = super().measure(loss, step)
+        for sample, exact in zip(seen.queries, self._exact[len(self.layers) :], strict=True):
+            sample.gradients = exact
+        return seen
 
     def updates(self, measurements: list[Any], step: Step, learning_rate: float) -> Iterator[tuple[Target, LowRank]]:
         (seen,), config = measurements, self.config
+        learning_rate = steadied_rate([seen], float(seen.loss), learning_rate, config)
         tokens = seen.gradients.norm(dim=1).argsort(descending=True)[: config.hardest].sort().values
         gram, unit = seen.gradients[tokens] @ seen.gradients[tokens].T, torch.eye(len(tokens), device=tokens.device)
         top = float(torch.linalg.eigvalsh(gram)[-1])
         whitening = torch.linalg.inv(unit + config.whitening * gram / top)
         layers = [Layer(t, t.name, size, 0.0) for t, size in zip(self.layers, seen.sizes.tolist(), strict=True)]
-        exact = {layer.target: layer.size * found[tokens] for layer, found in zip(layers, self._exact, strict=True)}
+        exact = {layer.target: layer.size * found[tokens] for layer, found in zip(layers, self._exact, strict=False)}
         gradients = torch.stack(list(exact.values()))
         steps, spread = whitening @ gradients, float((whitening * gram).sum()) * (1 + config.whitening) / top
         wanted = config.remembered_weight * math.sqrt(spread) * seen.loss / (steps * gradients).sum()
         scale = learning_rate * min(wanted, config.longest_step / steps.square().mean().sqrt())
         found = Estimates(tokens, scale * whitening, 0 * unit, unit, {}, float(gram.trace()) / top)
         yield from layer_changes(layers, [seen], found, exact.__getitem__, config)
+        decrease = learning_rate * float(seen.loss)
+        yield from query_changes(self.query_layers, [seen], found, decrease, learning_rate, config)

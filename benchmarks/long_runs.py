@@ -1,6 +1,5 @@
 """The paper's rule exactly, beside its rivals, at the paper's length. Each has its rate searched on training rows."""
 
-import random
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from harness import SMALL, Result, Suite, print_header, print_row, summary
 from matplotlib.figure import Figure
 from rivals import straight_through
 from transformers import TrainerCallback, set_seed
-from tuning import job_for, scores, take_steps
+from tuning import hold_out, job_for, scores, take_steps
 
 from hf_quzo import DivergenceError
 from hf_quzo.estimators import QRGE1, QRGE2, MeZO
@@ -34,9 +33,7 @@ def curve(
     set_seed(0)
     job = job_for(task, model, weights=weights, seed=0)
     if searching:
-        shuffled = random.Random(0).sample(job.train_rows, len(job.train_rows))
-        count = min(SEARCH_ROWS, len(shuffled) // 2)
-        job.held_out_rows, job.train_rows = shuffled[:count], shuffled[count:]
+        hold_out(job, min(SEARCH_ROWS, len(job.train_rows) // 2))
     marks, points = {steps} if searching else {steps * point // POINTS for point in range(POINTS + 1)}, []
 
     def note(step: int, tuned: Any) -> None:

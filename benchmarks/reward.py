@@ -1,12 +1,11 @@
 """Tuning on a reward alone: a request's intent as JSON. The model is never shown an answer."""
 
 import json
-import os
 import random
 import tempfile
-from pathlib import Path
 from typing import Any
 
+import derived
 from harness import SMALL, Result
 from tuning import clock
 
@@ -37,8 +36,7 @@ def right_fields(completions: list[Any]) -> list[float]:
 
 
 def rows_of(split: str) -> list[dict[str, Any]]:
-    lines = Path(os.environ["QUZO_DATA"], "snips_json", f"{split}.jsonl").read_text(encoding="utf-8").splitlines()
-    requests = (json.loads(line)["prompt"] for line in lines)
+    requests = (row["prompt"] for row in derived.rows_of("snips_json", split))
     return [{"prompt": [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]} for text in requests]
 
 

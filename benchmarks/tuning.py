@@ -48,6 +48,12 @@ def job_for(task: str, model: str, shots: int | None = None, **settings: Any) ->
     return job
 
 
+def hold_out(job: Job, rows: int | None) -> None:
+    """Score on some of the training rows, in place of the validation rows."""
+    shuffled = random.Random(0).sample(job.train_rows, len(job.train_rows))
+    job.held_out_rows, job.train_rows = shuffled[:rows], shuffled[rows:]
+
+
 def scores(job: Job, model: Any, rows: list[Encoded]) -> Result:
     if job.data.task.kind == "generation" and "question" not in job.data.task.template:
         return forced_scores(job, model.eval(), rows)
@@ -93,8 +99,7 @@ def tune(
     set_seed(seed)
     job = job_for(task, model, shots, weights="int8" if weights in FLOAT_TYPES else weights, seed=seed, **settings)
     if searching:
-        shuffled = random.Random(0).sample(job.train_rows, len(job.train_rows))
-        job.held_out_rows, job.train_rows = shuffled[:rows], shuffled[rows:]
+        hold_out(job, rows)
     if method in RIVALS:
         tuned, step = RIVALS[method](model, weights, device, **rival or {})
         job.train_rows = job.scorer.with_baselines(tuned, job.train_rows, BATCH)

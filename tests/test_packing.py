@@ -4,6 +4,7 @@ from tiny import tiny_model
 from transformers import AutoModelForMaskedLM
 
 from hf_quzo import quantize
+from hf_quzo.estimators.survey import output_as_leaf
 from hf_quzo.modeling import vocabulary
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.log_probs import chunked_log_probs, hidden_and_head, logits_at
@@ -70,6 +71,14 @@ def test_chosen_logits_are_those_of_the_whole_head(name, weights):
     among = torch.arange(3 * len(REAL[0])).view(-1, 3) * 7 % 40
     expected = model(**INPUTS).logits[*REAL].gather(1, among)
     torch.testing.assert_close(logits_at(model, INPUTS, *REAL, among), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_chosen_logits_are_the_same_with_and_without_a_gradient():
+    model = quantize(tiny_model(), "int4", activations="int8").requires_grad_(False)
+    among = torch.arange(3).expand(len(REAL[0]), -1)
+    plain = logits_at(model, INPUTS, *REAL, among)
+    with output_as_leaf(find_blocks(model)[-1]):
+        assert torch.equal(logits_at(model, INPUTS, *REAL, among), plain)
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])

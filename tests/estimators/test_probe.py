@@ -187,3 +187,11 @@ def test_the_ridge_solve_moves_the_learnt_tokens_and_spares_the_rest():
     inputs = Stream().normal((12, 200)) + 1
     directions, _ = solving.ridge(inputs, learnt=4, damping=1e-4, centring=0)
     torch.testing.assert_close(directions @ inputs.T, torch.eye(4, 12), atol=2e-3, rtol=0)
+
+
+def test_tokens_agree_only_where_like_inputs_want_like_steps():
+    stream, kinds = Stream("agreement"), torch.arange(96) % 4
+    inputs = stream.normal((4, 64))[kinds] + 0.1 * stream.normal((96, 64))
+    directions, inputs = solving.ridge(inputs, 96, 2.0, 0.7)
+    assert solving.agreement(stream.normal((4, 32))[kinds], directions @ inputs.T) > 0.95
+    assert solving.agreement(stream.normal((96, 32)), directions @ inputs.T) < 0.1

@@ -7,7 +7,6 @@ from typing import Any
 from hf_quzo.errors import QuZOError
 
 TEXT_TOKENS_A_ROW = 8  # scored ones, on average, from which the text preset applies
-NOISIEST_LOSS = 2.0
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,11 @@ class ProbeConfig:
         query_weight: The same for the queries. With 0 they are not tuned.
         longest_step: The limit on each estimate's step, relative to a layer's output, at a learning rate of 1.
         step_grows_from: If set, the own estimate has that limit at this many copies, and goes with their square root.
+        noisy_loss: If set, steps are halved where this much of the loss is each token's own, which no other predicts.
         whitening: How much the strongest direction of the pooled and remembered estimates is damped.
         largest_response: Responses are clipped to this many times their median before they are pooled.
         damping: The ridge's λ for each effective direction of the gradients, relative to the inputs' size.
         extra_damping: A part of λ that does not grow with those directions.
-        loss_damping: A part of λ for each nat of the loss, since text that is hard to predict is mostly noise.
         damped_tokens: λ grows with the number of learnt tokens, between these bounds.
         centring: How far λ follows the inputs' variance (1) rather than their mean square (0).
         longest_input: Inputs are clipped to this many times their median norm.
@@ -94,15 +93,15 @@ class ProbeConfig:
     own_weight: float = 1.5
     pooled_weight: float = 0.3
     remembered_weight: float = 1.2
-    query_weight: float = 1.0
+    query_weight: float = 1.5
     longest_step: float = 0.06
     step_grows_from: int | None = 12
+    noisy_loss: float | None = None
     whitening: float = 3.0
     largest_response: float = 1.5
 
     damping: float = 0.25
     extra_damping: float = 0.3
-    loss_damping: float = 0.0
     damped_tokens: tuple[int, int] = (16, 64)
     centring: float = 0.7
     longest_input: float = 2.0
@@ -142,18 +141,27 @@ class ProbeConfig:
     def step_limit(self, copies_a_token: float) -> float:
         return self.longest_step * (math.sqrt(copies_a_token / self.step_grows_from) if self.step_grows_from else 1)
 
-    def ridge_damping(self, tokens: int, directions: float, loss: float = 0.0) -> float:
+    def ridge_damping(self, tokens: int, directions: float) -> float:
         """With many tokens and many directions, a light damping would learn each token by heart."""
         fewest, most = self.damped_tokens
-        extra = self.extra_damping + self.loss_damping * min(abs(loss), NOISIEST_LOSS)
-        return (self.damping * directions + extra) * min(max(tokens, fewest), most) / fewest
+        return (self.damping * directions + self.extra_damping) * min(max(tokens, fewest), most) / fewest
 
 
 PRESETS = {
     "labels": ProbeConfig(),
     # Among so many tokens few are copied, so all rests on the Jacobians, which hold best near the top.
     "text": ProbeConfig(
-        depth=0.34, noise_groups=5, own_weight=0.0, whitening=10.0, damping=0.1, extra_damping=0.0, loss_damping=1.2
+        depth=0.4,
+        noise_groups=5,
+        own_weight=0.0,
+        remembered_weight=2.4,
+        query_weight=3.0,
+        longest_step=0.12,
+        whitening=10.0,
+        damping=0.01,
+        damped_tokens=(16, 16),
+        noisy_loss=0.6,
+        extra_damping=2.0,
     ),
     # In an encoder a change reaches the scored token through all the others too, which copies cannot show.
     "encoder": ProbeConfig(
@@ -161,6 +169,7 @@ PRESETS = {
         copies=16,
         late_copies=16,
         remembered_weight=0.7,
+        query_weight=0.0,
         longest_step=0.025,
         step_grows_from=None,
         damping=0.1,

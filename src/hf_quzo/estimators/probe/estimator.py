@@ -20,7 +20,7 @@ from hf_quzo.estimators.probe.passes import locate_scored
 from hf_quzo.estimators.probe.solving import TINY, hardest, joined
 from hf_quzo.estimators.probe.token_choice import Plan, make_plan
 from hf_quzo.estimators.probe.tuned_layers import head_targets, probed_targets, query_targets
-from hf_quzo.estimators.probe.update import Layer, estimate, layer_changes, query_changes
+from hf_quzo.estimators.probe.update import Layer, estimate, layer_changes, query_changes, steadied_rate
 from hf_quzo.estimators.targets import LowRank, Target
 from hf_quzo.modeling.blocks import find_blocks, is_causal, residual_writers
 from hf_quzo.modeling.structure import without_peft
@@ -83,6 +83,7 @@ class Probe(Estimator):
         writers = [target.name for target in self._layers_in[name] if target.module in self._writers]
         self._noise_of = {name: f"segment {i * config.noise_groups // len(writers)}" for i, name in enumerate(writers)}
         self.layers, self._queries = self._layers_in[name], self._queries_in.get(name, [])
+        self.query_layers = [queries.target for queries in self._queries]
         self._has_jacobians = len(writers) == len(self.layers)
         before = {queries.writer: [queries.target] for queries in self._queries}
         return [target for layer in self.layers for target in (*before.get(layer, ()), layer)] + self._heads
@@ -191,14 +192,15 @@ class Probe(Estimator):
         parts = [part for part in measurements if isinstance(part, Observation)]
         if not any(part.gradients.any() for part in parts):
             return
-        decrease = learning_rate * abs(sum(float(part.loss) for part in measurements))
+        loss = abs(sum(float(part.loss) for part in measurements))
+        learning_rate = steadied_rate(parts, loss, learning_rate, self.config)
+        decrease = learning_rate * loss
         if layers := self._described_layers(parts):
             signs = partial(self._all_signs, parts, step)
             self._learn_jacobians(layers, parts, signs)
             found = estimate(parts, layers, decrease, learning_rate, self.config)
             yield from layer_changes(layers, parts, found, signs, self.config)
-            queries = [own.target for own in self._queries]
-            yield from query_changes(queries, parts, found, decrease, learning_rate, self.config)
+            yield from query_changes(self.query_layers, parts, found, decrease, learning_rate, self.config)
         heads = list(self._head_layers().values())
         for index, targets in enumerate(heads):
             samples, last = [part.heads[index] for part in parts], targets is heads[-1]

@@ -75,3 +75,13 @@ def ridge(
     gram.diagonal().add_(damping * square * (variance / square + LEAST_VARIANCE) ** centring)
     factor = torch.linalg.cholesky(for_solving(gram).double())
     return torch.cholesky_inverse(factor)[:learnt].float().to(x.device) @ x, x
+
+
+def agreement(gradients: Tensor, moves: Tensor) -> float:
+    """From 0 to 1, how much of the step that the other tokens would give a token is the step that it wants.
+
+    `moves` is a ridge's VXᵀ, which also says what it would fit with each token left out.
+    """
+    own = moves.diagonal()[:, None]
+    from_others = (moves @ gradients - own * gradients) / (1 - own).clamp(min=1e-3)
+    return min(1.0, max(0.0, float((gradients * from_others).sum()) / (float(from_others.square().sum()) + TINY)))

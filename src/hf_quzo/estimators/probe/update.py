@@ -35,6 +35,22 @@ class Estimates:
     direct: Tensor  # (tokens, features): a token's step along the residual stream, for a path of 1
     remembered: dict[str, Tensor]  # that step times Kᵀ, by the name of the noise
     directions: float  # the effective rank of the tokens' gradients
+    coverage: float = 1.0  # their part of Σ‖δ‖²
+
+
+def steadied_rate(parts: list[Observation], loss: float, rate: float, config: ProbeConfig) -> float:
+    """Shorter where the tokens have little in common: a long step would learn each by heart, and harm the others."""
+    if not config.noisy_loss:
+        return rate
+    device = parts[0].gradients.device
+    gradients = solving.joined([part.gradients for part in parts], device)
+    tokens = solving.hardest(gradients, config.hardest)
+    last = [next(x for x in reversed(part.inputs) if x is not None) for part in parts]
+    inputs = solving.joined(last, device)[_rows(parts, tokens.cpu(), config.anchors)].float()
+    damping = config.ridge_damping(len(tokens), 1.0)
+    directions, inputs = solving.ridge(inputs, len(tokens), damping, config.centring, config.longest_input)
+    noise = loss * (1 - solving.agreement(gradients[tokens], directions @ inputs[: len(tokens)].T))
+    return rate / (1 + (noise / config.noisy_loss) ** 2)
 
 
 def estimate(
@@ -84,7 +100,9 @@ def estimate(
         curvature, square = curvature + float(step @ gradient), square + float(step @ step) / len(step)
     scale = factor(config.remembered_weight * math.sqrt(spread), gradients, curvature, math.sqrt(square / len(layers)))
     remembered = {name: scale * part[0] for name, part in through.items()}
-    return Estimates(tokens, own, pooled, scale * along, remembered, directions)
+    return Estimates(
+        tokens, own, pooled, scale * along, remembered, directions, float(gradients.square().sum()) / energy
+    )
 
 
 def layer_changes(
@@ -99,7 +117,7 @@ def layer_changes(
     g = own·ξ + σ·direct·(path + Kᵀ) in a layer that writes to the residual stream, and (own + pooled)·ξ in any other.
     """
     tokens, rows = len(found.tokens), _rows(parts, found.tokens.cpu(), config.anchors)
-    damping = config.ridge_damping(tokens, found.directions, sum(float(part.loss) for part in parts))
+    damping = config.ridge_damping(tokens, found.directions)
     noise, mixed = None, torch.empty(0)
     for index, layer in enumerate(layers):
         device, writes = layer.target.device, layer.noise in found.remembered
@@ -120,7 +138,7 @@ def query_changes(
 ) -> Iterator[tuple[Target, LowRank]]:
     """ΔW = −σ²·gᵀV, with one Polyak step for all the layers that make queries."""
     tokens, rows = len(found.tokens), _rows(parts, found.tokens.cpu(), config.anchors)
-    damping = config.ridge_damping(tokens, found.directions, sum(float(part.loss) for part in parts))
+    damping = config.ridge_damping(tokens, found.directions)
     samples = list(zip(*(part.queries for part in parts), strict=True))
     sizes = [fmean(sample.size for sample in own) for own in samples]
     gradients = [
@@ -130,7 +148,7 @@ def query_changes(
     if not (curvature := sum(float(gradient.float().square().sum()) for gradient in gradients)) > 0:
         return
     length = math.sqrt(curvature / sum(gradient.numel() for gradient in gradients))
-    scale = min(config.query_weight * decrease / curvature, rate * config.longest_step / length)
+    scale = min(config.query_weight * decrease * found.coverage / curvature, rate * config.longest_step / length)
     for target, own, size, gradient in zip(targets, samples, sizes, gradients, strict=True):
         inputs = solving.joined([sample.inputs for sample in own], target.device)[rows].float()
         solved = solving.ridge(inputs, tokens, damping, config.centring, config.longest_input)
