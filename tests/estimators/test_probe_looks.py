@@ -9,7 +9,7 @@ from hf_quzo.estimators import Probe, ProbeConfig, Settings, Step
 from hf_quzo.estimators.probe.passes import locate_scored
 from hf_quzo.estimators.probe.token_choice import make_plan
 from hf_quzo.modeling.log_probs import token_log_probs
-from hf_quzo.modeling.packing import unpacked
+from hf_quzo.modeling.packing import CAUSAL_FAMILIES, unpacked
 
 STEP = Step(0, 0)
 GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
@@ -25,14 +25,20 @@ FAMILIES = {
 
 def estimate_and_gradient(arch, **settings):
     """At the last block's queries, for each row's last token. The MLP after them is silenced, so δ is exact there."""
-    model, ids = tiny_model(arch, **FAMILIES[arch]), tiny_batch()["input_ids"][:4, :8]
+    model, ids = (
+        tiny_model(arch, **FAMILIES.get(arch, {} if "bert" in arch else GROUPED)),
+        tiny_batch()["input_ids"][:4, :8],
+    )
     ids[1, :5] = ids[0, :5]
     for name, parameter in model.named_parameters():
         if name.endswith(("1.mlp.down_proj.weight", "1.mlp.c_proj.weight")):
             parameter.data.mul_(1e-4)
         elif name.endswith("q_norm.weight"):
             parameter.data.uniform_(0.5, 2)
-    model, probe = quantize(model, activations="float").requires_grad_(False).eval(), Probe(ProbeConfig(**settings))
+    model, probe = (
+        quantize(model, activations="float").requires_grad_(False).eval(),
+        Probe(ProbeConfig(depth=0.5, **settings)),
+    )
     probe.attach(model, Settings())
 
     def loss():
@@ -53,6 +59,36 @@ def test_trying_every_key_gives_the_gradient_at_the_queries(arch):
     found, true = estimate_and_gradient(arch)
     assert torch.cosine_similarity(found, true, 0) > (0.9 if arch == "qwen3" else 0.999)
     assert float(found.norm() / true.norm()) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("arch", [*sorted({*CAUSAL_FAMILIES} - {*FAMILIES, "gpt_neox"}), "bert", "roberta"])
+def test_the_other_known_families_turn_their_queries_downhill(arch):
+    assert torch.cosine_similarity(*estimate_and_gradient(arch), 0) > 0.5
+
+
+def test_a_family_that_rotates_in_its_own_way_keeps_its_queries(tmp_path):
+    trainer = trainer_for(tmp_path, model=tiny_model("stablelm", num_key_value_heads=4), max_steps=2)
+    trainer.train()
+    assert (trainer.estimator.name, trainer.estimator.query_layers) == ("probe", [])
+
+
+def test_padding_that_is_scored_spoils_nothing():
+    model, ids = quantize(tiny_model(attn_implementation="eager")).requires_grad_(False), tiny_batch()["input_ids"]
+    mask, probe = (torch.arange(ids.shape[1]) > 1).long().expand_as(ids), Probe()
+    probe.attach(model, Settings())
+    probe.state["direct"] = {target.name: 1.0 for target in probe.layers}
+    (sample,) = probe.measure(lambda: model(ids, attention_mask=mask, labels=ids).loss, STEP).queries
+    assert sample.gradients.isfinite().all()
+    assert sample.gradients.any()
+
+
+def test_layers_that_have_been_rounded_in_get_no_more_updates():
+    model, batch, probe = quantize(tiny_model(layers=4), "int4").requires_grad_(False), tiny_batch(), Probe()
+    probe.attach(model, Settings())
+    assert probe.check(lambda: model(**batch).loss, STEP)
+    probe.targets = probe.targets[2:]
+    seen = probe.measure(lambda: model(**batch).loss, STEP)
+    assert {target for target, _ in probe.updates([seen], STEP, 1.0)} == set(probe.targets)
 
 
 def test_fewer_tries_still_point_downhill_and_parts_change_nothing(monkeypatch):

@@ -19,7 +19,7 @@ from hf_quzo.estimators.probe.measure import Noise, Observation, QuerySample, ob
 from hf_quzo.estimators.probe.passes import locate_scored
 from hf_quzo.estimators.probe.solving import TINY, hardest, joined
 from hf_quzo.estimators.probe.token_choice import Plan, make_plan
-from hf_quzo.estimators.probe.tuned_layers import head_targets, probed_targets, query_targets
+from hf_quzo.estimators.probe.tuned_layers import Queries, head_targets, probed_targets, query_targets
 from hf_quzo.estimators.probe.update import Layer, estimate, layer_changes, query_changes, steadied_rate
 from hf_quzo.estimators.targets import LowRank, Target
 from hf_quzo.modeling.blocks import find_blocks, is_causal, residual_writers
@@ -82,11 +82,23 @@ class Probe(Estimator):
         self.epsilon = self.settings.perturbation_scale or usual_epsilon
         writers = [target.name for target in self._layers_in[name] if target.module in self._writers]
         self._noise_of = {name: f"segment {i * config.noise_groups // len(writers)}" for i, name in enumerate(writers)}
-        self.layers, self._queries = self._layers_in[name], self._queries_in.get(name, [])
-        self.query_layers = [queries.target for queries in self._queries]
-        self._has_jacobians = len(writers) == len(self.layers)
-        before = {queries.writer: [queries.target] for queries in self._queries}
-        return [target for layer in self.layers for target in (*before.get(layer, ()), layer)] + self._heads
+        self._probed, self._all_queries = self._layers_in[name], self._queries_in.get(name, [])
+        self._has_jacobians = len(writers) == len(self._probed)
+        before = {queries.writer: [queries.target] for queries in self._all_queries}
+        return [target for layer in self._probed for target in (*before.get(layer, ()), layer)] + self._heads
+
+    @property
+    def layers(self) -> list[Target]:
+        """Those that copies are perturbed at. A layer leaves `targets` once it has been rounded in."""
+        return [target for target in self.targets if target in self._probed]
+
+    @property
+    def query_layers(self) -> list[Target]:
+        return [queries.target for queries in self._queries]
+
+    @property
+    def _queries(self) -> list[Queries]:
+        return [queries for queries in self._all_queries if queries.target in self.targets]
 
     @property
     def copies(self) -> int:

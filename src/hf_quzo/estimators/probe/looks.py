@@ -45,7 +45,7 @@ class Looks:
             own = (rows == row).nonzero()[:, 0]
             logits = torch.einsum("tsgd,skd->tsgk", self.queries[own].unflatten(1, (shared, -1)), key[row].float())
             logits = logits.flatten(1, 2).mul_(scaling).masked_fill_(~visible[own, None], -torch.inf)
-            self.chances[own], places[own] = logits.softmax(2).topk(places.shape[2])
+            self.chances[own], places[own] = logits.softmax(2).nan_to_num_().topk(places.shape[2])  # padding sees none
         key_head = torch.arange(heads, device=key.device)[:, None] // (heads // shared)
         kept, self.places = (places + (rows[:, None, None] * shared + key_head) * length).unique(return_inverse=True)
         at = torch.unravel_index(kept, key.shape[:3])
@@ -90,15 +90,12 @@ class Looks:
         """Undo the rotation, unless this block has none, and follow the gain of any norm on the queries."""
         projected = self.projected[:, : self.queries[0].numel()].float().view_as(self.queries)
         ways = [(self.queries, turn)]
-        if self.angles is not None and rotation_of(self.attention):
+        if self.angles is not None:
             ways.append((self._turned_back(self.queries, slice(None)), self._turned_back(turn, tokens)))
         queries, turn = max(ways, key=lambda way: float((way[0] * projected).sum((0, 1)).abs().sum()))
         return turn * (queries * projected).sum((0, 1)) / (projected.square().sum((0, 1)) + TINY)
 
     def _turned_back(self, vectors: Tensor, tokens: Tensor | slice) -> Tensor:
         (cos, sin), by_head = (part[tokens].float()[None] for part in self.angles), vectors.transpose(0, 1)[None]
-        return rotation_of(self.attention)(by_head, by_head[:, :1], cos, -sin)[0][0].transpose(0, 1)
-
-
-def rotation_of(attention: nn.Module) -> Any:
-    return getattr(sys.modules[type(attention).forward.__module__], "apply_rotary_pos_emb", None)
+        rotate = sys.modules[type(self.attention).forward.__module__].apply_rotary_pos_emb
+        return rotate(by_head, by_head[:, :1], cos, -sin)[0][0].transpose(0, 1)

@@ -12,12 +12,13 @@ from hf_quzo.estimators.base import Settings, Unsupported
 from hf_quzo.estimators.probe.config import ProbeConfig
 from hf_quzo.estimators.targets import LoraTarget, Target
 from hf_quzo.modeling.blocks import shareable_attention
+from hf_quzo.modeling.packing import CAUSAL_FAMILIES, ENCODER_FAMILIES
 from hf_quzo.modeling.structure import body_of, has_adapter, without_peft
 
 # A key acts almost wholly through other tokens, which copies cannot show.
 _KEYS = (".k_proj", ".key", ".k_lin")
-_QUERIES = (".q_proj", ".query", ".q_lin", ".qkv_proj", ".c_attn")
-_ATTENTION_WRITERS = (".o_proj", ".out_proj", ".out_lin", ".attn.c_proj", ".attention.output.dense")
+_QUERIES = (".q_proj", ".query", ".qkv_proj", ".c_attn")
+_ATTENTION_WRITERS = (".o_proj", ".attn.c_proj", ".attention.output.dense")
 _LORA_MATRIX = re.compile(r"(.*)\.lora_[AB]\.([^.]+)\.weight")
 
 
@@ -60,8 +61,12 @@ def probed_targets(
 def query_targets(
     model: nn.Module, blocks: nn.ModuleList, probed: list[Target], settings: Settings, config: ProbeConfig
 ) -> list[Queries]:
-    """Those of each attention whose writer is probed, unless `target_modules` has chosen the layers."""
-    if not config.query_weight or settings.target_modules is not None:
+    """Those of each attention whose writer is probed, unless `target_modules` has chosen the layers.
+
+    Families differ in how they lay out, rotate and gate their queries, so only the known ones have them tuned.
+    """
+    is_known = without_peft(model).config.model_type in (*CAUSAL_FAMILIES, *ENCODER_FAMILIES)
+    if not is_known or not config.query_weight or settings.target_modules is not None:
         return []
     layers: dict[str, Any] = selection.chosen_layers(model, None)
     adapters = _lora_targets(model, set(blocks.modules())) if has_adapter(model) else None
