@@ -5,7 +5,7 @@ from typing import Any
 
 from harness import Result, Suite, print_header, print_row, summary
 
-BASE, LARGE = "FacebookAI/roberta-base", "FacebookAI/roberta-large"
+BASE = "FacebookAI/roberta-base"
 
 
 @dataclass
@@ -40,11 +40,6 @@ ROWS = [
     Row("COPA", {"task": "copa"}, 30),
     Row("ARC-Easy", {"task": "arc_easy", "rows": 500}, 30),
     Row("banking77", {"task": "banking77", "rows": 500}, 200),
-    Row("GPT-2, TREC", {"task": "trec", "model": "openai-community/gpt2"}, 40),
-    Row("SmolLM2-360M, TREC", {"task": "trec", "model": "HuggingFaceTB/SmolLM2-360M"}, 40),
-    Row("flan-t5-small, TREC", {"task": "trec", "model": "google/flan-t5-small"}, 40),
-    Row("RoBERTa-large, TREC 16-shot", {"task": "trec", "model": LARGE, "shots": 16}, 150),
-    Row("RoBERTa-large, SST-2 16-shot", {"task": "sst2", "model": LARGE, "shots": 16}, 150),
     Row("RoBERTa-base, TREC with a new head", {"model": BASE}, 150),
 ]
 

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from contest import Contest, describe, lora_run
+from contest import Contest, describe
 from harness import Suite, mean, print_header, print_row
 
 MARGIN = 0.01  # of the score
 LENGTHS = (0.4, 0.8, 1.2, 2.4)  # ours, relative to LoRA's steps at half depth
 LORA_LENGTHS = (0.4, 0.7)  # of its best run, if those come as near
 ON_INT8 = [
-    Contest("TREC", "trec", "accuracy", 100, held_out=400, found=lora_run(3e-3, 0.25, 98)),
+    Contest("TREC", "trec", "accuracy", 100, held_out=400, found=(3e-3, 0.25, 98)),
     Contest("SST-2", "sst2", "accuracy", 50, held_out=400),
     Contest("banking77", "banking77", "accuracy", 200, held_out=400),
 ]

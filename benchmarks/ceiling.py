@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from hf_quzo.estimators import Loss, Probe, Step
 from hf_quzo.estimators.probe.passes import locate_scored
+from hf_quzo.estimators.probe.solving import taught
 from hf_quzo.estimators.probe.token_choice import make_plan
-from hf_quzo.estimators.probe.update import Estimates, Layer, layer_changes, query_changes, steadied_rate
+from hf_quzo.estimators.probe.update import Estimates, Layer, layer_changes, query_changes, steadied
 from hf_quzo.estimators.targets import LowRank, Target
 from hf_quzo.modeling.packing import packing_of
 
@@ -42,9 +43,9 @@ class Ceiling(Probe):
         return seen
 
     def updates(self, measurements: list[Any], step: Step, learning_rate: float) -> Iterator[tuple[Target, LowRank]]:
-        (seen,), config = measurements, self.config
-        learning_rate = steadied_rate([seen], float(seen.loss), learning_rate, config)
-        tokens = seen.gradients.norm(dim=1).argsort(descending=True)[: config.hardest].sort().values
+        (seen,) = measurements
+        config = steadied([seen], float(seen.loss), self.config)
+        tokens = taught(seen.gradients)
         gram, unit = seen.gradients[tokens] @ seen.gradients[tokens].T, torch.eye(len(tokens), device=tokens.device)
         top = float(torch.linalg.eigvalsh(gram)[-1])
         whitening = torch.linalg.inv(unit + config.whitening * gram / top)

@@ -19,7 +19,7 @@ class Contest:
     common: Run = field(default_factory=dict)  # what else both sides are given
     weights: str = "int8"  # ours
     held_out: int = 200
-    found: Run | None = None  # LoRA's weights, rate, depth and steps from an earlier search, which --search repeats
+    found: tuple[float, float, int] | None = None  # LoRA's rate, depth and steps from a search, which --search repeats
 
     def trial(self, suite: Suite, **run: Any) -> Result:
         return suite.run("tuning.tune", task=self.task, searching=True, **self.common | {"rows": self.held_out}, **run)
@@ -31,13 +31,13 @@ class Contest:
 
     def best_lora(self, suite: Suite) -> Run:
         """The rate is searched first, and then the depth at equal time, both on runs of half the length."""
-        if self.found and not suite.options.search:
-            return self.found
         weights, steps = quickest_base(suite), self.steps // 2
 
         def run(rate: float, depth: float, **length: float) -> Run:
             return {"method": "lora", "weights": weights, "rival": {"rate": rate, "depth": depth}, **length}
 
+        if self.found and not suite.options.search:
+            return run(*self.found[:2], steps=self.found[2])
         rate = max(RATES, key=lambda rate: self.merit(suite, **run(rate, 0.5, steps=steps)))
         seconds = round(self.trial(suite, **run(rate, 0.5, steps=steps))["seconds"])
         runs = [run(rate, 0.5, steps=steps), *(run(rate, depth, seconds=seconds) for depth in OTHER_DEPTHS)]
@@ -52,10 +52,6 @@ class Contest:
 
     def cell(self, runs: list[Result]) -> str:
         return f"{summary(runs, self.metric)} in {mean(runs, 'seconds'):.0f} s ({mean(runs, 'steps'):.0f} steps)"
-
-
-def lora_run(rate: float, depth: float, steps: int) -> Run:
-    return {"method": "lora", "weights": "int8", "rival": {"rate": rate, "depth": depth}, "steps": steps}
 
 
 def describe(lora: Run) -> str:

@@ -1,24 +1,26 @@
 """What we learn in up to twice the best LoRA's time, beside what the exact gradient would in as many steps as LoRA."""
 
-from contest import Contest, describe, lora_run
+from contest import Contest, describe
 from harness import Suite, mean, print_header, print_row, summary
 
 TIMED_STEPS = 10
-FEW_SHOT = {"model": "FacebookAI/roberta-large", "shots": 16}
+FEW_SHOT = {"model": "FacebookAI/roberta-large", "shots": 16, "rows": 500}
 CONTESTS = [
-    Contest("snips_json, short", "snips_json", "exact_match", 60, held_out=100, found=lora_run(1e-2, 0.5, 60)),
-    Contest("snips_json, long", "snips_json", "exact_match", 400, held_out=100),
-    Contest("e2e, loss", "e2e", "loss", 40, held_out=64, found=lora_run(1e-2, 0.5, 40)),
-    Contest("SQuAD, exact match", "squad", "exact_match", 30, held_out=64),
-    Contest("Alpaca, loss", "alpaca", "loss", 20, held_out=32, found=lora_run(3e-3, 1.0, 12)),
+    Contest("snips_json, exact match", "snips_json", "exact_match", 250, held_out=100, found=(1e-2, 0.5, 250)),
+    Contest("e2e, loss", "e2e", "loss", 40, held_out=64, found=(1e-2, 0.5, 40)),
+    Contest("SQuAD, exact match", "squad", "exact_match", 30, held_out=64, found=(1e-3, 1.0, 18)),
+    Contest("Alpaca, loss", "alpaca", "loss", 20, held_out=32, found=(3e-3, 1.0, 12)),
     Contest("ARC-Easy", "arc_easy", "accuracy", 30, {"rows": 500}),
     Contest("CommonsenseQA", "commonsense_qa", "accuracy", 30, {"rows": 500}),
-    Contest("COPA", "copa", "accuracy", 30, held_out=80, found=lora_run(1e-3, 0.5, 30)),
-    Contest("banking77", "banking77", "accuracy", 200),
+    Contest("COPA", "copa", "accuracy", 30, held_out=80, found=(1e-3, 0.5, 30)),
+    Contest("banking77", "banking77", "accuracy", 200, {"rows": 500}, held_out=100),
     Contest("Financial PhraseBank, balanced, int4", "financial_phrasebank", "balanced_accuracy", 80, weights="int4"),
-    Contest("RoBERTa-large, TREC, 16 rows a class", "trec", "accuracy", 80, FEW_SHOT, held_out=24),
-    Contest("RoBERTa-large, SST-2, 16 rows a class", "sst2", "accuracy", 80, FEW_SHOT, held_out=8),
 ]
+# These stand beside the accuracy that the MeZO paper reports, and take as many steps as `quzo train` would.
+PUBLISHED = {
+    "76.9": Contest("RoBERTa-large, TREC, 16 rows a class", "trec", "accuracy", 60, FEW_SHOT),
+    "90.5": Contest("RoBERTa-large, SST-2, 16 rows a class", "sst2", "accuracy", 60, FEW_SHOT),
+}
 
 
 def main() -> None:
@@ -34,6 +36,13 @@ def main() -> None:
         share = f"{gain / rival_gain:.0%}" if rival_gain else ""
         cells = contest.cell(theirs), describe(lora), contest.cell(ours), share, summary(ceiling, metric)
         print_row(contest.name, summary(untuned, metric), *cells)
+    for reported, contest in ((score, contest) for score, contest in PUBLISHED.items() if suite.wants(contest.name)):
+        untuned, ceiling = (
+            summary(contest.report(suite, run), contest.metric)
+            for run in (contest.ours(0, "untuned"), contest.ours(contest.steps, "ceiling"))
+        )
+        ours = contest.cell(contest.report(suite, contest.ours(contest.steps)))
+        print_row(contest.name, untuned, f"MeZO: {reported}", "", ours, "", ceiling)
 
 
 if __name__ == "__main__":

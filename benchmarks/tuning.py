@@ -28,7 +28,7 @@ from hf_quzo.workflow.job import Job
 
 BATCH, WARM_UP_STEPS = 16, 3
 BLOCK = {"text": 64}  # tokens
-LONGEST_ROW = {"squad": 160, "alpaca": 192}  # in tokens; longer rows are left out
+LONGEST_ROW = {"squad": 160, "alpaca": 192}  # in tokens; longer training rows are left out
 
 
 def recipe(task: str, model: str = SMALL) -> dict[str, Any]:
@@ -43,8 +43,8 @@ def job_for(task: str, model: str, shots: int | None = None, **settings: Any) ->
     )
     data = prepare_training(*sources, options, None, shots, settings.get("seed", 0))
     job = Job.prepare(model, data, settings, peft)
-    for rows in (job.train_rows, job.held_out_rows) if task in LONGEST_ROW else ():
-        rows[:] = [row for row in rows if len(row.context.before) + len(row.answers[0]) <= LONGEST_ROW[task]]
+    if longest := LONGEST_ROW.get(task):
+        job.train_rows = [row for row in job.train_rows if len(row.context.before) + len(row.answers[0]) <= longest]
     return job
 
 

@@ -10,7 +10,7 @@ from tiny import save_tiny
 
 from hf_quzo import QuZOTrainer, load_model, workflow
 from hf_quzo.cli import main
-from hf_quzo.estimators import Probe, Unsupported
+from hf_quzo.estimators import LowRank, Probe, Unsupported
 from hf_quzo.tasks import read_table
 
 TEMPLATE = ["--template", "{text}"]
@@ -44,6 +44,7 @@ def test_train_predict_eval_and_export(flags, base, tmp_path, capsys):
     assert "Tuning helped" in capsys.readouterr().out
     assert (found["steps"], found["data"]["rows"], found["data"]["labels"]) == (25, 200, ["007", "None"])
     assert found["before"]["accuracy"] < found["after"]["accuracy"] == 1
+    assert found["kept_step"] == 25
     assert found["train_seconds"] > 0 < found["peak_memory_bytes"]
     assert (tmp_path / "out/report.png").read_bytes().startswith(b"\x89PNG")
 
@@ -170,6 +171,26 @@ def test_a_run_that_ends_worse_keeps_the_untuned_model_and_says_so(flags, base, 
     assert "the untuned model was kept" in capsys.readouterr().out
     assert results()["tuned"]["accuracy"] < results()["after"]["accuracy"] == 1
     assert workflow.evaluate("out", "true.csv", quiet=True)["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    "flags", [["--weights", "int4"], ["--peft", "lora"], ["--task", "generation"]], ids=["int4", "lora", "generation"]
+)
+def test_a_run_that_was_better_earlier_keeps_that_state_and_says_so(flags, base, monkeypatch, capsys):
+    usual = Probe.updates
+
+    def ruinous_at_the_end(self, measurements, step, rate):
+        yield from usual(self, measurements, step, rate)
+        for target in self.layers if step.index >= 21 else ():
+            noise, layer = step.stream(target.name), target.module
+            yield target, LowRank(noise.normal((layer.out_features, 8)), noise.normal((8, layer.in_features)))
+
+    monkeypatch.setattr(Probe, "settling", 0.05)
+    monkeypatch.setattr(Probe, "updates", ruinous_at_the_end)
+    assert train(base, "--max_steps", "24", *flags) == 0
+    assert results()["kept_step"] in (12, 18)
+    assert f"that of step {results()['kept_step']}" in capsys.readouterr().out
+    assert results()["comparison"]["verdict"] == "better"
 
 
 def test_running_out_of_memory_ends_in_one_line_and_other_faults_do_not(monkeypatch, capsys):

@@ -142,16 +142,27 @@ def test_fewer_copies_are_run_once_the_jacobians_are_known(tmp_path):
     assert trainer.estimator.copies == ProbeConfig.late_copies
 
 
-def test_the_update_is_for_the_hardest_tokens_and_preserves_the_easy_ones():
+def test_the_update_is_for_the_taught_tokens_and_preserves_the_others():
     model, batch = quantize(tiny_model()), tiny_batch()
-    probe = Probe(ProbeConfig(hardest=3, damping=1e-5, extra_damping=0, longest_input=100))
+    probe = Probe(ProbeConfig(damping=1e-5, extra_damping=0, longest_input=100))
     probe.attach(model.requires_grad_(False), Settings())
     seen = probe.measure(lambda: model(**batch).loss, STEP)
+    seen.gradients[3:] = 0
     change = list(probe.updates([seen], STEP, 1.0))[-1][1]
     moved = (seen.inputs[-1].float() @ change.rows().T).norm(dim=1)
-    assert set((moved > 0.01 * moved.max()).nonzero()[:, 0].tolist()) == set(
-        seen.gradients.norm(dim=1).topk(3).indices.tolist()
-    )
+    assert (moved > 0.01 * moved.max()).nonzero()[:, 0].tolist() == [0, 1, 2]
+
+
+def test_thinning_keeps_each_token_s_mean_and_every_hard_token():
+    gradients = torch.cat([torch.full((4, 1), 50.0), torch.linspace(-1, -0.2, 60)[:, None]])
+    draws = torch.stack([solving.thinned(gradients, 16, Stream(seed)) for seed in range(2000)])
+    assert (draws.count_nonzero((1, 2)) == 16).all()
+    assert (draws[:, :4] == 50).all()
+    torch.testing.assert_close(draws.mean(0), gradients, atol=0.1, rtol=0)
+
+
+def test_tokens_that_are_equally_hard_are_all_taught():
+    assert solving.thinned(torch.eye(64), 16, Stream(0)).equal(torch.eye(64))
 
 
 @pytest.mark.parametrize("kept", ["own_weight", "pooled_weight", "remembered_weight"])

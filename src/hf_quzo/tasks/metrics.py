@@ -44,7 +44,7 @@ def score(task: Task, examples: Sequence[Example], predictions: Sequence[Predict
     golds, answers = [example.gold for example in examples], [prediction.answer for prediction in predictions]
     match task:
         case Corpus():
-            return _score_loss(predictions)
+            return score_loss(predictions)
         case Preference():
             return _score_pairs(predictions)
         case Generation():
@@ -88,7 +88,7 @@ def _score_classes(labels: list[str], golds: list[Any], answers: list[int]) -> d
 
 
 def _score_texts(examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
-    answers, by_loss = [prediction.answer for prediction in predictions], _score_loss(predictions)
+    answers, by_loss = [prediction.answer for prediction in predictions], score_loss(predictions)
     exact = [float(is_exact(*pair)) for pair in zip(answers, examples, strict=True)]
     overlap = [word_f1(*pair) for pair in zip(answers, examples, strict=True)]
     metrics = {"exact_match": fmean(exact), "exact_match_interval": _wilson_interval(exact), **_share("f1", overlap)}
@@ -104,7 +104,7 @@ def _score_texts(examples: Sequence[Example], predictions: Sequence[Prediction])
     return Scores(metrics | by_loss.metrics, main.main, main.by_row, answers[:_ANSWERS_KEPT])
 
 
-def _score_loss(predictions: Sequence[Prediction]) -> Scores:
+def score_loss(predictions: Sequence[Prediction]) -> Scores:
     tokens = fmean(len(prediction.token_losses) for prediction in predictions)
     losses = [sum(prediction.token_losses) / tokens for prediction in predictions]  # their mean is per token
     loss = fmean(losses)

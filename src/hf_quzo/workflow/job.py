@@ -182,6 +182,12 @@ class TaskTrainer(QuZOTrainer):
         """Before any step or checkpoint changes the model."""
         self.train_dataset = self.job.scorer.with_baselines(self.model, self.job.train_rows, self.job.eval_batch_size)
 
+    def restore_best(self) -> None:
+        """A checkpoint on a coarse grid has updates that are not rounded in yet."""
+        self._load_best_model()
+        assert self._optimizer is not None
+        self._optimizer.finish(self.model)
+
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
         return self._objective.loss(model, inputs)
 

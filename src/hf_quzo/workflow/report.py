@@ -36,7 +36,8 @@ def report_run(results: dict[str, Any]) -> str:
     lines += [f"{NAMES[name]:<20}{_figure(before, name):<26}{_figure(after, name)}" for name in NAMES if name in after]
     cost = f"{duration(results['train_seconds'])} with {results['estimator']}"
     footer = f"{results['steps']} steps took {cost}. Peak memory was {gibibytes(results['peak_memory_bytes'])}."
-    return "\n".join([*lines, *_details(after), "", verdict(results), *_forgetting(results), footer])
+    notes = [*_earlier_state(results), *_forgetting(results)]
+    return "\n".join([*lines, *_details(after), "", verdict(results), *notes, footer])
 
 
 def report_scores(metrics: dict[str, Any]) -> str:
@@ -67,6 +68,12 @@ def report_answers(examples: Sequence[Example], before: Sequence[str], after: Se
         texts = {"Prompt": example.prompt.values[-1], "Right": example.answer, "Before": old, "After": new}
         lines += ["", *(f"{title:<10}{clipped(' '.join(text.split()), 200)}" for title, text in texts.items())]
     return "\n".join(lines)
+
+
+def _earlier_state(results: dict[str, Any]) -> list[str]:
+    if not 0 < (step := results.get("kept_step", 0)) < results["steps"]:
+        return []
+    return [f"The model is that of step {step}, since later steps did harm on the held-out rows."]
 
 
 def _forgetting(results: dict[str, Any]) -> list[str]:

@@ -14,6 +14,7 @@ from hf_quzo.tasks.metrics import Scores, compare, is_worse
 from hf_quzo.tasks.task_file import task_as_json
 from hf_quzo.training.checkpoints import DamagedCheckpoint, latest_whole
 from hf_quzo.training.model_card import write_model_card
+from hf_quzo.workflow.best_state import BestState
 from hf_quzo.workflow.console import Console, duration, without_library_bars
 from hf_quzo.workflow.forgetting import general_loss
 from hf_quzo.workflow.held_out import score_model
@@ -26,6 +27,7 @@ from hf_quzo.workflow.progress import ProgressBar, TimeLimit
 from hf_quzo.workflow.report import report_answers
 
 _RESULTS_VERSION = 1
+_CHECKPOINT_SETTINGS = {"save_strategy", "save_steps", "save_total_limit"}
 _TIME_MARGIN = 0.9  # steps vary, and the final rounding takes time too
 
 
@@ -34,8 +36,10 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
     seconds = math.inf if max_minutes is None else 60 * max_minutes
     step_seconds = 0.0 if max_minutes is None or "steps" in folder.record else job.seconds_per_step(seconds / 10)
     gc.collect()
-    bar, limit = ProgressBar(console), TimeLimit(seconds, folder)
-    trainer = job.trainer(job.load(), job.config(folder.path), [bar, limit])
+    bar, limit, best = ProgressBar(console), TimeLimit(seconds, folder), BestState(job, folder)
+    own_checkpoints = not job.settings.keys() & _CHECKPOINT_SETTINGS
+    looks_back = own_checkpoints and not job.usual_config.load_best_model_at_end
+    trainer = job.trainer(job.load(), job.config(folder.path), [bar, limit, *[best] * looks_back])
     planned = folder.record.get("steps") or job.planned_steps(trainer.choose_estimator().name)
     trainer.args.max_steps = _fit_steps(planned, step_seconds, seconds, console)
     folder.begin(trainer.args.max_steps)
@@ -45,25 +49,26 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
         console.say(f"Resuming  from {checkpoint}")
     with contextlib.closing(bar):
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    kept_step = best.go_back(trainer)
 
     with folder.replacing_the_run() as draft:
         _save(job, trainer, draft)
         after, general = _score(job, job.load(str(draft)), console, "Scoring the tuned model")
-        results = _results(job, trainer, before, after)
+        results = _results(job, trainer, before, after) | {"kept_step": kept_step}
         if general is not None and "general_loss" in folder.record:
             results["general_loss"] = {"before": folder.record["general_loss"], "after": general}
         if after.answers:
             console.say(report_answers(job.data.held_out, before.answers, after.answers))
         if is_worse(results["comparison"]):
             _save(job, job.trainer(job.load(), trainer.args, []), draft)
-            results |= {"kept": "untuned", "after": before.metrics, "tuned": after.metrics}
+            results |= {"kept": "untuned", "kept_step": 0, "after": before.metrics, "tuned": after.metrics}
             after = before
         plot_run(results, trainer.state.log_history, draft / PLOT_FILE)
         trainer.model_card_scores = {name: value for name, value in after.metrics.items() if isinstance(value, float)}
         write_model_card(trainer, draft)
         results["files"] = sorted(path.name for path in draft.iterdir() if path.is_file())
         write_json(draft / RESULTS_FILE, results)
-    if not job.settings.keys() & {"save_strategy", "save_steps", "save_total_limit"}:
+    if own_checkpoints:
         folder.remove_checkpoints()
     if trainer.args.push_to_hub:
         _push(trainer, console)

@@ -32,12 +32,12 @@ class ProbeConfig:
         largest_gain: The most by which an insensitive layer's perturbation is enlarged.
         weakest_direct_path: A layer that passes less of its output on unchanged is taken to pass none.
         max_learnt: The most scored tokens that a step looks at.
-        hardest: How many of them, by the size of their gradient, the update is for.
+        hardest: The fewest of them that are taught. They are drawn by the size of their gradient.
         min_sources: The fewest tokens that are copied. Scarce ones are taken several times.
         max_sources: The most.
         tokens_per_source: Between those bounds, one token is copied for this many in the batch.
         anchors: Unscored tokens whose outputs the update should preserve. It preserves as many easy ones too.
-        candidate_keys: The keys, by their attention, that each head of a hard token may try looking at.
+        candidate_keys: The keys, by their attention, that each head of a taught token may try looking at.
         max_tries: The most such tries in a block.
         own_weight: The fraction of the target decrease in loss that the estimate from a token's own copies aims at.
         pooled_weight: The same for the estimate from all the batch's copies, in layers that have no Jacobian.
@@ -45,7 +45,7 @@ class ProbeConfig:
         query_weight: The same for the queries. With 0 they are not tuned.
         longest_step: The limit on each estimate's step, relative to a layer's output, at a learning rate of 1.
         step_grows_from: If set, the own estimate has that limit at this many copies, and goes with their square root.
-        noisy_loss: If set, steps are halved where this much of the loss is each token's own, which no other predicts.
+        noisy_loss: If set, `extra_damping` doubles where this much of the loss is noise, which no other token predicts.
         whitening: How much the strongest direction of the pooled and remembered estimates is damped.
         largest_response: Responses are clipped to this many times their median before they are pooled.
         damping: The ridge's λ for each effective direction of the gradients, relative to the inputs' size.
@@ -160,7 +160,7 @@ PRESETS = {
         whitening=10.0,
         damping=0.01,
         damped_tokens=(16, 16),
-        noisy_loss=0.6,
+        noisy_loss=0.4,
         extra_damping=2.0,
     ),
     # In an encoder a change reaches the scored token through all the others too, which copies cannot show.

@@ -17,10 +17,10 @@ from hf_quzo.estimators.probe.head import head_changes
 from hf_quzo.estimators.probe.looks import Looks
 from hf_quzo.estimators.probe.measure import Noise, Observation, QuerySample, observe
 from hf_quzo.estimators.probe.passes import locate_scored
-from hf_quzo.estimators.probe.solving import TINY, hardest, joined
+from hf_quzo.estimators.probe.solving import TINY, joined, taught, thinned
 from hf_quzo.estimators.probe.token_choice import Plan, make_plan
 from hf_quzo.estimators.probe.tuned_layers import Queries, head_targets, probed_targets, query_targets
-from hf_quzo.estimators.probe.update import Layer, estimate, layer_changes, query_changes, steadied_rate
+from hf_quzo.estimators.probe.update import Layer, estimate, layer_changes, query_changes, steadied
 from hf_quzo.estimators.targets import LowRank, Target
 from hf_quzo.modeling.blocks import find_blocks, is_causal, residual_writers
 from hf_quzo.modeling.structure import without_peft
@@ -172,12 +172,14 @@ class Probe(Estimator):
         candidates = self.config.candidate_keys
         looks = [Looks(own.attention, own.target.module, own.writer.module, candidates) for own in self._queries]
         seen = self._observe(loss, plan, noise, looks)
+        count = math.ceil(self.config.hardest / step.num_shards)
+        seen.gradients = thinned(seen.gradients, count, step.stream("thinning", step.shard))
         sizes = torch.tensor([size * gain for size, gain in zip(seen.sizes.tolist(), gains, strict=True)])
         return replace(seen, sizes=sizes, shard=step.shard, queries=list(self._try_looks(looks, seen.gradients, step)))
 
     def _try_looks(self, looks: list[Looks], gradients: Tensor, step: Step) -> Iterator[QuerySample]:
         """What a head would write is judged by the remembered estimate at its block's writer."""
-        tokens, tries = hardest(gradients, self.config.hardest), math.ceil(self.config.max_tries / step.num_shards)
+        tokens, tries = taught(gradients), math.ceil(self.config.max_tries / step.num_shards)
         for queries, own in zip(self._queries, looks, strict=True):
             name, device = queries.writer.name, queries.target.device
             wanted = gradients[tokens] * self.state.get("direct", {}).get(name, 0.0)
@@ -205,18 +207,17 @@ class Probe(Estimator):
         if not any(part.gradients.any() for part in parts):
             return
         loss = abs(sum(float(part.loss) for part in measurements))
-        learning_rate = steadied_rate(parts, loss, learning_rate, self.config)
-        decrease = learning_rate * loss
+        config, decrease = steadied(parts, loss, self.config), learning_rate * loss
         if layers := self._described_layers(parts):
             signs = partial(self._all_signs, parts, step)
             self._learn_jacobians(layers, parts, signs)
-            found = estimate(parts, layers, decrease, learning_rate, self.config)
-            yield from layer_changes(layers, parts, found, signs, self.config)
-            yield from query_changes(self.query_layers, parts, found, decrease, learning_rate, self.config)
+            found = estimate(parts, layers, decrease, learning_rate, config)
+            yield from layer_changes(layers, parts, found, signs, config)
+            yield from query_changes(self.query_layers, parts, found, decrease, learning_rate, config)
         heads = list(self._head_layers().values())
         for index, targets in enumerate(heads):
             samples, last = [part.heads[index] for part in parts], targets is heads[-1]
-            yield from head_changes(targets, samples, last, decrease, learning_rate, self.state, self.config)
+            yield from head_changes(targets, samples, last, decrease, learning_rate, self.state, config)
 
     def _described_layers(self, parts: list[Observation]) -> list[Layer]:
         sizes, paths = torch.stack([part.sizes for part in parts]).mean(0).tolist(), self.state.get("direct", {})

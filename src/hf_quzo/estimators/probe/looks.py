@@ -1,4 +1,4 @@
-"""Finds where the hardest tokens should look, by trying what a head would write if it looked at one key alone.
+"""Finds where the taught tokens should look, by trying what a head would write if it looked at one key alone.
 
 Copying a word from the prompt is attention's work, and differs for every token, so no mean Jacobian can show it.
 """

@@ -34,7 +34,7 @@ class QuerySample:
     """A layer that makes queries."""
 
     inputs: Tensor  # as `Observation.inputs`
-    gradients: Tensor  # estimated, at its output, for the learnt tokens. 0 for those that are not among the hardest.
+    gradients: Tensor  # estimated, at its output, for the learnt tokens. 0 for those that are not taught.
     size: float  # the RMS of its output
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hf_quzo.estimators.probe.config import ProbeConfig
+from hf_quzo.quant.randomness import Stream
 from hf_quzo.quant.solves import for_solving
 
 TINY = 1e-30
@@ -14,9 +15,24 @@ def joined(pieces: list[Tensor], device: torch.device) -> Tensor:
     return torch.cat([piece.to(device) for piece in pieces]) if len(pieces) > 1 else pieces[0].to(device)
 
 
-def hardest(gradients: Tensor, count: int) -> Tensor:
-    """The tokens with the largest gradients, in their own order."""
-    return gradients.norm(dim=1).argsort(descending=True, stable=True)[:count].sort().values
+def thinned(gradients: Tensor, fewest: int, stream: Stream) -> Tensor:
+    """Most small rows become 0, and the others grow to stand for them, so that each row keeps its mean.
+
+    The hardest tokens alone would teach the model to doubt, since the easy ones are those that ask it to be surer.
+    As many stay as the sizes' effective number, (Σ‖δ‖)² / Σ‖δ‖².
+    """
+    sizes = gradients.norm(dim=1)
+    count = max(fewest, int((sizes.sum().square() / (sizes.square().sum() + TINY)).nan_to_num(len(sizes))))
+    if len(gradients) <= count:
+        return gradients
+    priorities = sizes / (1 - stream.uniform(sizes.shape).to(sizes.device))
+    threshold = priorities.sort(descending=True).values[count]
+    return gradients * ((priorities > threshold) * (threshold / (sizes + TINY)).clamp(min=1))[:, None]
+
+
+def taught(gradients: Tensor) -> Tensor:
+    """The tokens that have a gradient."""
+    return gradients.any(1).nonzero()[:, 0]
 
 
 def own_slopes(gradients: Tensor, responses: Tensor, owners: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from hf_quzo.estimators.probe.config import ProbeConfig
 from hf_quzo.estimators.targets import LoraTarget, Target
 from hf_quzo.modeling.blocks import shareable_attention
 from hf_quzo.modeling.packing import CAUSAL_FAMILIES, ENCODER_FAMILIES
-from hf_quzo.modeling.structure import body_of, has_adapter, without_peft
+from hf_quzo.modeling.structure import body_of, has_adapter, plain_name, without_peft
 
 # A key acts almost wholly through other tokens, which copies cannot show.
 _KEYS = (".k_proj", ".key", ".k_lin")
@@ -44,7 +44,8 @@ def probed_targets(
     if has_adapter(model):
         adapters = _lora_targets(model, in_blocks)
         if writers.isdisjoint(target.module for target in adapters.values()):
-            names = sorted({name.rpartition(".")[2] for name, layer in blocks.named_modules() if layer in writers})
+            paths = (plain_name(name) for name, layer in blocks.named_modules() if layer in writers)
+            names = sorted({path.rpartition(".")[2] for path in paths})
             warnings.warn(
                 "probe learns much faster on the layers that write to the residual stream, and this adapter has none "
                 f"of them. Use LoraConfig(target_modules={names}), or target_modules='all-linear'.",

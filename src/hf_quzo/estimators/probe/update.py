@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import torch
@@ -27,7 +27,7 @@ class Layer:
 
 @dataclass
 class Estimates:
-    """The three estimates at the hardest tokens, each already scaled to the step that it should make."""
+    """The three estimates at the taught tokens, each already scaled to the step that it should make."""
 
     tokens: Tensor  # those tokens, among the learnt ones of all shards
     own: Tensor  # (tokens, copies): how much of each copy's ξ a token takes
@@ -38,19 +38,19 @@ class Estimates:
     coverage: float = 1.0  # their part of Σ‖δ‖²
 
 
-def steadied_rate(parts: list[Observation], loss: float, rate: float, config: ProbeConfig) -> float:
-    """Shorter where the tokens have little in common: a long step would learn each by heart, and harm the others."""
+def steadied(parts: list[Observation], loss: float, config: ProbeConfig) -> ProbeConfig:
+    """More damping where the tokens have little in common: what they share is learnt, and none of them by heart."""
     if not config.noisy_loss:
-        return rate
+        return config
     device = parts[0].gradients.device
     gradients = solving.joined([part.gradients for part in parts], device)
-    tokens = solving.hardest(gradients, config.hardest)
+    tokens = solving.taught(gradients)
     last = [next(x for x in reversed(part.inputs) if x is not None) for part in parts]
     inputs = solving.joined(last, device)[_rows(parts, tokens.cpu(), config.anchors)].float()
     damping = config.ridge_damping(len(tokens), 1.0)
     directions, inputs = solving.ridge(inputs, len(tokens), damping, config.centring, config.longest_input)
     noise = loss * (1 - solving.agreement(gradients[tokens], directions @ inputs[: len(tokens)].T))
-    return rate / (1 + (noise / config.noisy_loss) ** 2)
+    return replace(config, extra_damping=config.extra_damping * (1 + (noise / config.noisy_loss) ** 2))
 
 
 def estimate(
@@ -67,7 +67,7 @@ def estimate(
     starts = torch.tensor([0] + [len(part.gradients) for part in parts]).cumsum(0)
     owners = solving.joined([start + part.owners for start, part in zip(starts, parts, strict=False)], device)
     energy = sum(float(part.energy) for part in parts)
-    tokens = solving.hardest(gradients, config.hardest)
+    tokens = solving.taught(gradients)
     slopes, copies = solving.own_slopes(gradients, responses, owners)
     own_limit = config.step_limit(float(copies.sum() / copies.count_nonzero()))
     gradients, slopes, copies = gradients[tokens], slopes[tokens], copies[tokens]
@@ -75,7 +75,7 @@ def estimate(
     def factor(
         weight: float, covered: Tensor, curvature: float, length: float, limit: float = config.longest_step
     ) -> float:
-        coverage = float(covered.square().sum()) / energy
+        coverage = min(1.0, float(covered.square().sum()) / energy)
         wanted = weight * decrease * coverage / (abs(curvature) + solving.TINY)
         return min(wanted, rate * limit / (length + solving.TINY))
 
@@ -101,7 +101,7 @@ def estimate(
     scale = factor(config.remembered_weight * math.sqrt(spread), gradients, curvature, math.sqrt(square / len(layers)))
     remembered = {name: scale * part[0] for name, part in through.items()}
     return Estimates(
-        tokens, own, pooled, scale * along, remembered, directions, float(gradients.square().sum()) / energy
+        tokens, own, pooled, scale * along, remembered, directions, min(1.0, float(gradients.square().sum()) / energy)
     )
 
 
@@ -155,10 +155,10 @@ def query_changes(
         yield target, LowRank(-scale * size * gradient.float().T, *solved)
 
 
-def _rows(parts: list[Observation], hardest: Tensor, most_easy: int) -> Tensor:
-    """Among all shards' inputs: the hardest tokens, and then those to preserve, which are easier ones and anchors."""
+def _rows(parts: list[Observation], taught: Tensor, most_easy: int) -> Tensor:
+    """Among all shards' inputs: the taught tokens, and then those to preserve, which are the others and anchors."""
     sampled = (torch.arange(len(torch.as_tensor(part.inputs[0]))) < len(part.gradients) for part in parts)
     is_learnt = torch.cat(list(sampled))
     learnt, anchors = is_learnt.nonzero()[:, 0], (~is_learnt).nonzero()[:, 0]
-    easy = learnt[~torch.isin(learnt, learnt[hardest])]
-    return torch.cat([learnt[hardest], easy[:: math.ceil((len(easy) + 1) / (most_easy + 1))], anchors])
+    easy = learnt[~torch.isin(learnt, learnt[taught])]
+    return torch.cat([learnt[taught], easy[:: math.ceil((len(easy) + 1) / (most_easy + 1))], anchors])
