@@ -10,7 +10,7 @@ from hf_quzo.estimators import Probe, ProbeConfig, Settings, Step, Unsupported
 from hf_quzo.estimators.probe import solving
 from hf_quzo.estimators.probe.passes import locate_scored
 from hf_quzo.estimators.probe.token_choice import make_plan
-from hf_quzo.estimators.probe.update import Layer, estimate
+from hf_quzo.estimators.probe.update import Layer, estimate, steadied
 from hf_quzo.quant.randomness import Stream
 from hf_quzo.training.losses import sparse_lm_loss
 
@@ -206,3 +206,14 @@ def test_tokens_agree_only_where_like_inputs_want_like_steps():
     directions, inputs = solving.ridge(inputs, 96, 2.0, 0.7)
     assert solving.agreement(stream.normal((4, 32))[kinds], directions @ inputs.T) > 0.95
     assert solving.agreement(stream.normal((96, 32)), directions @ inputs.T) < 0.1
+
+
+def test_noise_raises_the_damping_by_the_square_of_the_loss_that_no_other_token_predicts():
+    model, batch, config = quantize(tiny_model()), tiny_batch(), ProbeConfig.preset("text", noisy_loss=1.0)
+    seen = attached(model).measure(lambda: model(batch["input_ids"], labels=batch["input_ids"]).loss, STEP)
+    seen.gradients = Stream("unrelated").normal(seen.gradients.shape)
+    low, high = (steadied([seen], loss, config).extra_damping / config.extra_damping - 1 for loss in (1.0, 3.0))
+    assert 0.5 < low <= 1
+    assert high == pytest.approx(9 * low)
+    seen.gradients[:] = seen.gradients[0].clone()
+    assert steadied([seen], 3.0, config).extra_damping == pytest.approx(config.extra_damping)

@@ -54,7 +54,7 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
     with folder.replacing_the_run() as draft:
         _save(job, trainer, draft)
         after, general = _score(job, job.load(str(draft)), console, "Scoring the tuned model")
-        results = _results(job, trainer, before, after) | {"kept_step": kept_step}
+        results = _results(job, trainer, before, after, kept_step)
         if general is not None and "general_loss" in folder.record:
             results["general_loss"] = {"before": folder.record["general_loss"], "after": general}
         if after.answers:
@@ -119,7 +119,7 @@ def _last_checkpoint(folder: RunFolder, console: Console) -> Path | None:
         return None
 
 
-def _results(job: Job, trainer: TaskTrainer, before: Scores, after: Scores) -> dict[str, Any]:
+def _results(job: Job, trainer: TaskTrainer, before: Scores, after: Scores, kept_step: int) -> dict[str, Any]:
     return {
         "version": _RESULTS_VERSION,
         "model": job.model,
@@ -129,6 +129,7 @@ def _results(job: Job, trainer: TaskTrainer, before: Scores, after: Scores) -> d
         "seed": trainer.args.seed,
         "batch_size": trainer.args.per_device_train_batch_size,
         "kept": "tuned",
+        "kept_step": kept_step,
         "steps": trainer.state.global_step,
         "train_seconds": trainer.train_seconds,
         "peak_memory_bytes": peak_memory_bytes(),

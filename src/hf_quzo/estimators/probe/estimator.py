@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import Estimator, Loss, Measured, Step, Unsupported, register
 from hf_quzo.estimators.probe import jacobian
+from hf_quzo.estimators.probe.calibration import calibrated, one_layer_each
 from hf_quzo.estimators.probe.config import PRESETS, TEXT_TOKENS_A_ROW, ProbeConfig
 from hf_quzo.estimators.probe.head import head_changes
 from hf_quzo.estimators.probe.looks import Looks
 from hf_quzo.estimators.probe.measure import Noise, Observation, QuerySample, observe
 from hf_quzo.estimators.probe.passes import locate_scored
-from hf_quzo.estimators.probe.solving import TINY, joined, taught, thinned
+from hf_quzo.estimators.probe.solving import joined, taught, thinned
 from hf_quzo.estimators.probe.token_choice import Plan, make_plan
 from hf_quzo.estimators.probe.tuned_layers import Queries, head_targets, probed_targets, query_targets
 from hf_quzo.estimators.probe.update import Layer, estimate, layer_changes, query_changes, steadied
@@ -114,7 +115,7 @@ class Probe(Estimator):
             )
 
     def check(self, loss: Loss, step: Step) -> bool:
-        """One pass in which each copy is perturbed at one layer, which also shows how much each layer matters."""
+        """Chooses the preset, sees that an unperturbed copy matches its original, and calibrates the layers."""
         if not (scored := locate_scored(self.blocks, loss)).any():
             return False
         is_text = "text" in self._layers_in and scored.sum() >= TEXT_TOKENS_A_ROW * len(scored)
@@ -122,41 +123,19 @@ class Probe(Estimator):
             self.adopt({"regime": "text"})
         plan = make_plan(scored, replace(step, num_shards=1), len(self.layers), self.config)
         plan = replace(plan, owners=plan.owners[: self.config.calibration_tokens], anchors=0)
-        signs = [
-            step.stream("check", index, device=target.device).signs((len(plan.owners), _width(target)))
+        signs = {
+            target.name: step.stream("check", index, device=target.device).signs((len(plan.owners), _width(target)))
             for index, target in enumerate(self.layers)
-        ]
-
-        def noise(index: int, sources: slice) -> Tensor:
-            own = signs[index][sources]
-            values = torch.zeros(len(own), len(signs), own.shape[1], device=own.device)
-            values[:, index] = own * self.epsilon
-            return values
-
-        seen = self._observe(loss, plan, noise)
+        }
+        seen = self._observe(loss, plan, partial(one_layer_each, list(signs.values()), self.epsilon))
         if not seen.responses.isfinite().all():
             return False
         rounds = self._half_precision or any(part.rounds_activations for part in quantized_layers(self.blocks).values())
         if not seen.mismatch < (ROUNDED_MISMATCH if rounds else EXACT_MISMATCH):
             raise Unsupported(f"an unperturbed probe misses its token's output by {seen.mismatch:.1%}")
         if "gains" not in self.state:
-            self._calibrate(seen, signs)
+            self.state.update(calibrated(seen, signs, self._noise_of, self.config))
         return True
-
-    def _calibrate(self, seen: Observation, signs: list[Tensor]) -> None:
-        """gain = median sensitivity / the layer's, or one sensitive layer would drown all the others.
-
-        A layer's direct path is the mean of response·ξ / σ: how much of its output arrives unchanged.
-        """
-        responses = seen.responses.cpu()
-        sensitivity = responses.square().sum(2).mean(0).sqrt() + TINY
-        gains = (sensitivity.median() / sensitivity).clamp(max=self.config.largest_gain)
-        self.state["gains"] = {target.name: float(gain) for target, gain in zip(self.layers, gains, strict=True)}
-        self.state["direct"] = {}
-        for index, target in enumerate(self.layers):
-            if target.name in self._noise_of and (size := float(seen.sizes[index])):
-                path = float((responses[:, index] * signs[index].cpu()).mean()) / size
-                self.state["direct"][target.name] = path if path > self.config.weakest_direct_path else 0.0
 
     def measure(self, loss: Loss, step: Step) -> Measured:
         if not (scored := locate_scored(self.blocks, loss)).any():
