@@ -10,7 +10,7 @@ CONTESTS = [
     Contest("e2e, loss", "e2e", "loss", 40, held_out=64, found=(1e-2, 0.5, 40)),
     Contest("SQuAD, exact match", "squad", "exact_match", 30, held_out=64, found=(1e-3, 1.0, 18)),
     Contest("Alpaca, loss", "alpaca", "loss", 20, held_out=32, found=(3e-3, 1.0, 12)),
-    Contest("ARC-Easy", "arc_easy", "accuracy", 30, {"rows": 500}),
+    Contest("ARC-Easy", "arc_easy", "accuracy", 30, {"rows": 500}, found=(1e-3, 0.5, 30)),
     Contest("CommonsenseQA", "commonsense_qa", "accuracy", 30, {"rows": 500}),
     Contest("COPA", "copa", "accuracy", 30, held_out=80, found=(1e-3, 0.5, 30)),
     Contest("banking77", "banking77", "accuracy", 200, {"rows": 500}, held_out=100),

@@ -1,3 +1,4 @@
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -217,3 +218,25 @@ def test_noise_raises_the_damping_by_the_square_of_the_loss_that_no_other_token_
     assert high == pytest.approx(9 * low)
     seen.gradients[:] = seen.gradients[0].clone()
     assert steadied([seen], 3.0, config).extra_damping == pytest.approx(config.extra_damping)
+
+
+def test_a_token_with_a_long_input_moves_no_further_than_it_was_meant_to():
+    inputs = Stream("inputs").normal((5, 64)) * torch.tensor([10.0, 1, 1, 1, 1])[:, None]
+    directions, _ = solving.ridge(inputs, learnt=5, damping=1e-5, centring=0)
+    torch.testing.assert_close((directions @ inputs.T).diagonal(), torch.ones(5), atol=1e-3, rtol=0)
+
+
+def test_a_token_with_an_outlying_state_is_taught_by_the_last_layer_alone():
+    model, batch = quantize(tiny_model()), tiny_batch()
+    probe = Probe(ProbeConfig(own_weight=0))
+    probe.attach(model.requires_grad_(False), Settings())
+    probe.check(lambda: model(**batch).loss, STEP)
+    seen, state = probe.measure(lambda: model(**batch).loss, STEP), copy.deepcopy(probe.state)
+    usual = dict(probe.updates([seen], STEP, 1.0))
+    seen.lengths[0] *= 10
+    probe.adopt(state)
+    for target, change in probe.updates([seen], STEP, 1.0):
+        share = len(probe.layers) * (target is probe.layers[-1])
+        assert usual[target].left[:, 0].any()
+        torch.testing.assert_close(change.left[:, 0], share * usual[target].left[:, 0])
+        torch.testing.assert_close(change.left[:, 1:], usual[target].left[:, 1:])

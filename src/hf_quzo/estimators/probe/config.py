@@ -47,6 +47,7 @@ class ProbeConfig:
         step_grows_from: If set, the own estimate has that limit at this many copies, and goes with their square root.
         noisy_loss: If set, `extra_damping` doubles where this much of the loss is noise, which no other token predicts.
         whitening: How much the strongest direction of the pooled and remembered estimates is damped.
+        longest_state: A token whose last state is this many times the median is taught by the last layer alone.
         largest_response: Responses are clipped to this many times their median before they are pooled.
         damping: The ridge's λ for each effective direction of the gradients, relative to the inputs' size.
         extra_damping: A part of λ that does not grow with those directions.
@@ -98,6 +99,7 @@ class ProbeConfig:
     step_grows_from: int | None = 12
     noisy_loss: float | None = None
     whitening: float = 3.0
+    longest_state: float = 2.0
     largest_response: float = 1.5
 
     damping: float = 0.25

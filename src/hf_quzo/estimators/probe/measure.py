@@ -43,6 +43,7 @@ class Observation(Measured):
     """What one shard shows. Lists have an item for each tuned layer, or for each layer of the head."""
 
     gradients: Tensor  # δ: (learnt tokens, features), at the last block's output
+    lengths: Tensor  # of those tokens' states there
     energy: Tensor  # the sum of ‖δ‖² over all scored tokens
     responses: Tensor  # (h_copy − h) / ε: (copied tokens, copies, features)
     owners: Tensor  # for each copied token, its row of `gradients`
@@ -105,6 +106,7 @@ def observe(
     return Observation(
         loss=value,
         gradients=gradient[plan.learnt.to(gradient.device)].float(),
+        lengths=leaves[0].detach().flatten(0, 1)[plan.learnt.to(gradient.device)].float().norm(dim=1),
         energy=torch.linalg.vector_norm(gradient, dtype=torch.float32).square(),
         responses=hidden[:, 1:] - hidden[:, :1],
         owners=plan.owners,

@@ -81,16 +81,18 @@ def ridge(
     """V, the first `learnt` rows of (XXᵀ + λI)⁻¹X: input directions that move those tokens and preserve the rest.
 
     λ is `damping` times the inputs' mean square, or with `centring` 1 their variance. Also returns X as clipped.
+    A clipped token's row shrinks as its input did. It would otherwise overshoot, and its inputs would grow further.
     """
     norms = inputs.norm(dim=1, keepdim=True)
-    x = inputs * (longest * norms[:learnt, 0].sort().values[learnt // 2] / (norms + TINY)).clamp(max=1)
+    shrinking = (longest * norms[:learnt, 0].sort().values[learnt // 2] / (norms + TINY)).clamp(max=1)
+    x = inputs * shrinking
     gram = x @ x.T
     square = float(gram.diagonal().mean()) + TINY
     among = gram[:learnt, :learnt]
     variance = max(0.0, float(among.trace() - among.sum() / learnt)) / (learnt - 1) if learnt > 1 else square
     gram.diagonal().add_(damping * square * (variance / square + LEAST_VARIANCE) ** centring)
     factor = torch.linalg.cholesky(for_solving(gram).double())
-    return torch.cholesky_inverse(factor)[:learnt].float().to(x.device) @ x, x
+    return (shrinking[:learnt] * torch.cholesky_inverse(factor)[:learnt].float().to(x.device)) @ x, x
 
 
 def agreement(gradients: Tensor, moves: Tensor) -> float:

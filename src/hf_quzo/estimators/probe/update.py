@@ -35,7 +35,8 @@ class Estimates:
     direct: Tensor  # (tokens, features): a token's step along the residual stream, for a path of 1
     remembered: dict[str, Tensor]  # that step times Kᵀ, by the name of the noise
     directions: float  # the effective rank of the tokens' gradients
-    coverage: float = 1.0  # their part of Σ‖δ‖²
+    outlying: Tensor  # a mask of the tokens for which the mean Jacobians do not hold
+    coverage: float = 1.0  # the tokens' part of Σ‖δ‖²
 
 
 def steadied(parts: list[Observation], loss: float, config: ProbeConfig) -> ProbeConfig:
@@ -100,9 +101,10 @@ def estimate(
         curvature, square = curvature + float(step @ gradient), square + float(step @ step) / len(step)
     scale = factor(config.remembered_weight * math.sqrt(spread), gradients, curvature, math.sqrt(square / len(layers)))
     remembered = {name: scale * part[0] for name, part in through.items()}
-    return Estimates(
-        tokens, own, pooled, scale * along, remembered, directions, min(1.0, float(gradients.square().sum()) / energy)
-    )
+    lengths = solving.joined([part.lengths for part in parts], device)
+    outlying = lengths[tokens] > config.longest_state * lengths.sort().values[len(lengths) // 2]
+    coverage = min(1.0, float(gradients.square().sum()) / energy)
+    return Estimates(tokens, own, pooled, scale * along, remembered, directions, outlying, coverage)
 
 
 def layer_changes(
@@ -115,6 +117,8 @@ def layer_changes(
     """ΔW = −σ·gᵀV, where V comes from `solving.ridge`.
 
     g = own·ξ + σ·direct·(path + Kᵀ) in a layer that writes to the residual stream, and (own + pooled)·ξ in any other.
+    An outlying token takes all layers' share of the second term in the last one, where it is exact. Below, it may point
+    uphill, and each step would then make the token's state longer still.
     """
     tokens, rows = len(found.tokens), _rows(parts, found.tokens.cpu(), config.anchors)
     damping = config.ridge_damping(tokens, found.directions)
@@ -126,6 +130,7 @@ def layer_changes(
         gradient = mixed.to(device)
         if writes:
             steady = found.remembered[layer.noise].add(found.direct, alpha=layer.path)
+            steady *= torch.where(found.outlying, len(layers) * (layer is layers[-1]), 1)[:, None]
             gradient = gradient.add(steady.to(device), alpha=layer.size)
         if parts[0].inputs[index] is not None:  # otherwise it has the same inputs as the layer before
             inputs = solving.joined([torch.as_tensor(part.inputs[index]) for part in parts], device)[rows].float()
@@ -152,7 +157,7 @@ def query_changes(
     for target, own, size, gradient in zip(targets, samples, sizes, gradients, strict=True):
         inputs = solving.joined([sample.inputs for sample in own], target.device)[rows].float()
         solved = solving.ridge(inputs, tokens, damping, config.centring, config.longest_input)
-        yield target, LowRank(-scale * size * gradient.float().T, *solved)
+        yield target, LowRank(-scale * size * gradient.float().T * ~found.outlying.to(target.device), *solved)
 
 
 def _rows(parts: list[Observation], taught: Tensor, most_easy: int) -> Tensor:
