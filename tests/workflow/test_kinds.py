@@ -14,6 +14,8 @@ import hf_quzo
 from hf_quzo import Predictor, QuZOError, workflow
 from hf_quzo.cli import main
 from hf_quzo.tasks import Generation, Prediction, score
+from hf_quzo.workflow.job import Job
+from hf_quzo.workflow.run_train import read_job
 
 SIGNS = [(n, "+#"[n % 2]) for n in range(120)]
 KINDS = {
@@ -165,3 +167,12 @@ def test_json_is_scored_by_its_fields_and_long_text_by_rouge_and_chrf():
     right = " ".join(["раз", "два", "три", "четыре"] * 3)
     assert text_scores(right, right)["chrf"] == pytest.approx(1)
     assert text_scores(right, " ".join(right.split()[:6]))["rouge_l"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(("task", "preset"), [("multiple_choice", "text"), ("classification", None)])
+def test_short_options_are_learnt_as_text_and_labels_are_not(task, preset, tmp_path):
+    data = [{"question": f"q {n}", "choices": ["a", "b"], "label": n % 2} for n in range(20)]
+    options = {"task": task} | ({"text_columns": ["question"]} if task == "classification" else {})
+    job = Job.prepare(save_tiny("llama", tmp_path / "base"), *read_job(data, None, None, None, options), None)
+    trainer = job.trainer(job.load(), job.config(tmp_path / "out", max_steps=1), [])
+    assert trainer.choose_estimator().state.get("regime") == preset

@@ -31,11 +31,13 @@ class BatchLoss:
     """A `Loss` that knows its (batch, tokens) mask of scored positions, which saves an estimator looking for them.
 
     `by_row` gives the loss in parts that add up to it: one for each row, or for each equal run of rows.
+    `is_text` says that the scored tokens are free text, where they are so few that they would be taken for labels.
     """
 
     compute: Loss
     scored: Tensor | None = None
     by_row: Loss | None = None
+    is_text: bool = False
 
     def __call__(self) -> Tensor:
         return self.compute()

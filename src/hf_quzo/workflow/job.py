@@ -7,7 +7,7 @@ import random
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -19,10 +19,10 @@ from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.estimators import Loss
+from hf_quzo.estimators.base import BatchLoss, Loss
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.loading import skeleton
-from hf_quzo.tasks import Classification, Generation
+from hf_quzo.tasks import Classification, Generation, MultipleChoice
 from hf_quzo.tasks.scorers import Encoded, Scorer, scorer_for
 from hf_quzo.tasks.scorers.completions import CompletionScorer
 from hf_quzo.training import QuZOConfig, QuZOTrainer
@@ -190,6 +190,9 @@ class TaskTrainer(QuZOTrainer):
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
         return self._objective.loss(model, inputs)
+
+    def _loss_on(self, *args: Any) -> BatchLoss:
+        return replace(super()._loss_on(*args), is_text=isinstance(self.job.data.task, MultipleChoice))
 
     def _row_losses(self, model: Any, inputs: dict[str, Any]) -> Loss:
         return partial(self._objective.row_losses, model, inputs)

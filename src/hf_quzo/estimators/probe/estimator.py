@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.estimators.base import Estimator, Loss, Measured, Step, Unsupported, register
+from hf_quzo.estimators.base import BatchLoss, Estimator, Loss, Measured, Step, Unsupported, register
 from hf_quzo.estimators.probe import jacobian
 from hf_quzo.estimators.probe.calibration import calibrated, one_layer_each
 from hf_quzo.estimators.probe.config import PRESETS, TEXT_TOKENS_A_ROW, ProbeConfig
@@ -118,8 +118,8 @@ class Probe(Estimator):
         """Chooses the preset, sees that an unperturbed copy matches its original, and calibrates the layers."""
         if not (scored := locate_scored(self.blocks, loss)).any():
             return False
-        is_text = "text" in self._layers_in and scored.sum() >= TEXT_TOKENS_A_ROW * len(scored)
-        if "gains" not in self.state and is_text and self._has_jacobians:
+        is_text = (isinstance(loss, BatchLoss) and loss.is_text) or scored.sum() >= TEXT_TOKENS_A_ROW * len(scored)
+        if "gains" not in self.state and is_text and "text" in self._layers_in and self._has_jacobians:
             self.adopt({"regime": "text"})
         plan = make_plan(scored, replace(step, num_shards=1), len(self.layers), self.config)
         plan = replace(plan, owners=plan.owners[: self.config.calibration_tokens], anchors=0)
