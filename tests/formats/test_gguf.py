@@ -145,6 +145,7 @@ def test_a_run_gives_the_same_kind_of_file_which_is_enough_by_itself(q4, tmp_pat
     before, after = tensors_of(q4), tensors_of(out / "model.gguf")
     assert [(name, kind) for name, (kind, _) in before.items()] == [(name, kind) for name, (kind, _) in after.items()]
     assert {name for name in before if before[name] != after[name]} == {
+        "blk.1.attn_q.weight",
         "blk.1.attn_output.weight",
         "blk.1.ffn_down.weight",
     }
