@@ -55,8 +55,7 @@ class Ceiling(Probe):
         steps, spread = whitening @ gradients, float((whitening * gram).sum()) * (1 + config.whitening) / top
         wanted = config.remembered_weight * math.sqrt(spread) * seen.loss / (steps * gradients).sum()
         scale = learning_rate * min(wanted, config.longest_step / steps.square().mean().sqrt())
-        outlying = torch.zeros_like(tokens, dtype=torch.bool)
-        found = Estimates(tokens, scale * whitening, 0 * unit, unit, {}, float(gram.trace()) / top, outlying)
+        found = Estimates(tokens, scale * whitening, 0 * unit, unit, {}, float(gram.trace()) / top, unit.new_ones(1))
         yield from layer_changes(layers, [seen], found, exact.__getitem__, config)
         decrease = learning_rate * float(seen.loss)
         yield from query_changes(self.query_layers, [seen], found, decrease, learning_rate, config)

@@ -6,6 +6,7 @@ from typing import Any
 from harness import Result, Suite, mean, summary
 
 RATES, OTHER_DEPTHS = (1e-3, 3e-3, 1e-2), (0.25, 1.0)
+FURTHER_RATE = {1e-3: 3e-4, 1e-2: 3e-2}  # tried where the best is at an end
 BASES = ("int8", "float32", "bfloat16")
 Run = dict[str, Any]  # arguments of tuning.tune
 
@@ -38,7 +39,12 @@ class Contest:
 
         if self.found and not suite.options.search:
             return run(*self.found[:2], steps=self.found[2])
-        rate = max(RATES, key=lambda rate: self.merit(suite, **run(rate, 0.5, steps=steps)))
+
+        def best_of(*rates: float) -> float:
+            return max(rates, key=lambda rate: self.merit(suite, **run(rate, 0.5, steps=steps)))
+
+        rate = best_of(*RATES)
+        rate = best_of(rate, FURTHER_RATE.get(rate, rate))
         seconds = round(self.trial(suite, **run(rate, 0.5, steps=steps))["seconds"])
         runs = [run(rate, 0.5, steps=steps), *(run(rate, depth, seconds=seconds) for depth in OTHER_DEPTHS)]
         best = max(runs, key=lambda run: self.merit(suite, **run))

@@ -11,16 +11,23 @@ CONTESTS = [
     Contest("SQuAD, exact match", "squad", "exact_match", 30, held_out=64, found=(1e-3, 1.0, 18)),
     Contest("Alpaca, loss", "alpaca", "loss", 20, held_out=32, found=(3e-3, 1.0, 12)),
     Contest("ARC-Easy", "arc_easy", "accuracy", 30, {"rows": 500}, found=(1e-3, 0.5, 30)),
-    Contest("CommonsenseQA", "commonsense_qa", "accuracy", 30, {"rows": 500}),
+    Contest("CommonsenseQA", "commonsense_qa", "accuracy", 30, {"rows": 500}, found=(1e-3, 0.5, 30)),
     Contest("COPA", "copa", "accuracy", 30, held_out=80, found=(1e-3, 0.5, 30)),
-    Contest("banking77", "banking77", "accuracy", 200, {"rows": 500}, held_out=100),
-    Contest("Financial PhraseBank, balanced, int4", "financial_phrasebank", "balanced_accuracy", 80, weights="int4"),
+    Contest("banking77", "banking77", "accuracy", 100, {"rows": 500}, held_out=100, found=(3e-3, 0.25, 150)),
+    Contest(
+        "Financial PhraseBank, balanced, int4",
+        "financial_phrasebank",
+        "balanced_accuracy",
+        40,
+        weights="int4",
+        found=(1e-2, 0.5, 40),
+    ),
 ]
-# These stand beside the accuracy that the MeZO paper reports, and take as many steps as `quzo train` would.
-PUBLISHED = {
-    "76.9": Contest("RoBERTa-large, TREC, 16 rows a class", "trec", "accuracy", 60, FEW_SHOT),
-    "90.5": Contest("RoBERTa-large, SST-2, 16 rows a class", "sst2", "accuracy", 60, FEW_SHOT),
-}
+# Each stands beside the accuracy that the MeZO paper reports, and takes as many steps as `quzo train` would.
+PUBLISHED = [
+    (Contest("RoBERTa-large, TREC, 16 rows a class", "trec", "accuracy", 60, FEW_SHOT), 76.9),
+    (Contest("RoBERTa-large, SST-2, 16 rows a class", "sst2", "accuracy", 60, FEW_SHOT), 90.5),
+]
 
 
 def main() -> None:
@@ -36,7 +43,7 @@ def main() -> None:
         share = f"{gain / rival_gain:.0%}" if rival_gain else ""
         cells = contest.cell(theirs), describe(lora), contest.cell(ours), share, summary(ceiling, metric)
         print_row(contest.name, summary(untuned, metric), *cells)
-    for reported, contest in ((score, contest) for score, contest in PUBLISHED.items() if suite.wants(contest.name)):
+    for contest, reported in (row for row in PUBLISHED if suite.wants(row[0].name)):
         untuned, ceiling = (
             summary(contest.report(suite, run), contest.metric)
             for run in (contest.ours(0, "untuned"), contest.ours(contest.steps, "ceiling"))

@@ -58,6 +58,8 @@ def scores(job: Job, model: Any, rows: list[Encoded]) -> Result:
     if job.data.task.kind == "generation" and "question" not in job.data.task.template:
         return forced_scores(job, model.eval(), rows)
     metrics = score_model(model, job.data.task, job.scorer, rows, BATCH, Console(quiet=True), "").metrics
+    if classes := metrics.get("per_class"):
+        metrics["balanced_accuracy"] = fmean(own["recall"] for own in classes.values() if own["rows"])
     return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
 
 

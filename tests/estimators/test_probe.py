@@ -226,17 +226,32 @@ def test_a_token_with_a_long_input_moves_no_further_than_it_was_meant_to():
     torch.testing.assert_close((directions @ inputs.T).diagonal(), torch.ones(5), atol=1e-3, rtol=0)
 
 
-def test_a_token_with_an_outlying_state_is_taught_by_the_last_layer_alone():
+def test_what_the_last_block_does_not_pass_on_is_partly_taught_by_the_last_layer():
     model, batch = quantize(tiny_model()), tiny_batch()
-    probe = Probe(ProbeConfig(own_weight=0))
+    probe = Probe(ProbeConfig(own_weight=0, resisted_below=0.4, handed_up=0.5))
     probe.attach(model.requires_grad_(False), Settings())
     probe.check(lambda: model(**batch).loss, STEP)
     seen, state = probe.measure(lambda: model(**batch).loss, STEP), copy.deepcopy(probe.state)
+    seen.passed[:] = 1
     usual = dict(probe.updates([seen], STEP, 1.0))
-    seen.lengths[0] *= 10
+    seen.passed[:2] = torch.tensor([0.1, 0.4])
     probe.adopt(state)
-    for target, change in probe.updates([seen], STEP, 1.0):
-        share = len(probe.layers) * (target is probe.layers[-1])
+    changes = dict(probe.updates([seen], STEP, 1.0))
+    for target, share in zip(probe.layers, (0.25, 1 + 0.5 * 0.75), strict=True):
         assert usual[target].left[:, 0].any()
-        torch.testing.assert_close(change.left[:, 0], share * usual[target].left[:, 0])
-        torch.testing.assert_close(change.left[:, 1:], usual[target].left[:, 1:])
+        torch.testing.assert_close(changes[target].left[:, 0], share * usual[target].left[:, 0])
+        torch.testing.assert_close(changes[target].left[:, 1:], usual[target].left[:, 1:])
+
+
+@pytest.mark.parametrize("activations", ["float", "int8"])
+@pytest.mark.parametrize(("resistance", "passed"), [(0.6, 0.4), (2.0, -1.0)])
+def test_a_last_block_that_resists_a_push_is_found_out(resistance, passed, activations):
+    model, batch = quantize(tiny_model(), activations=activations), tiny_batch()
+    block, inputs = model.model.layers[-1], []
+    block.input_layernorm.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+    block.self_attn.register_forward_hook(lambda _, __, output: (0 * output[0], None))
+    block.mlp.register_forward_hook(lambda *_: -resistance * inputs.pop())
+    probe = Probe(ProbeConfig.preset("text"))
+    probe.attach(model.requires_grad_(False), Settings())
+    seen = probe.measure(lambda: sparse_lm_loss(model, batch, None), STEP)
+    torch.testing.assert_close(seen.passed, torch.full_like(seen.passed, passed), atol=1e-3, rtol=0)

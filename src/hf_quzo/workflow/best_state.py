@@ -8,7 +8,6 @@ from typing import Any
 from transformers import TrainerCallback
 
 from hf_quzo.tasks.metrics import Scores, compare, is_worse
-from hf_quzo.workflow.held_out import score_quickly
 from hf_quzo.workflow.job import Job, TaskTrainer
 from hf_quzo.workflow.output import RunFolder
 
@@ -44,4 +43,4 @@ class BestState(TrainerCallback):
     def _score(self, model: Any) -> Scores:
         job = self.job
         rows = job.held_out_rows[:: math.ceil(len(job.held_out_rows) / MOST_ROWS)]
-        return score_quickly(model, job.data.task, job.scorer, rows, job.eval_batch_size)
+        return job.scorer.score_quickly(model, job.data.task, rows, job.eval_batch_size)

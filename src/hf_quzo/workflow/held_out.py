@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import torch
-
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Corpus, Example, Task, score
-from hf_quzo.tasks.metrics import Prediction, Scores, score_loss
+from hf_quzo.tasks.metrics import Scores
 from hf_quzo.tasks.scorers import Encoded, Scorer
-from hf_quzo.tasks.scorers.completions import CompletionScorer
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import Data, count_reasons
 
@@ -28,16 +25,6 @@ def score_model(
     with console.bar(title, len(rows), "row") as bar:
         predictions = scorer.predict(model, rows, batch_size, bar.update)
     return score(task, [row.example for row in rows], predictions)
-
-
-@torch.no_grad()
-def score_quickly(model: Any, task: Task, scorer: Scorer, rows: list[Encoded], batch_size: int) -> Scores:
-    """Text is judged by its loss, since writing it takes a pass for each token."""
-    if type(scorer) is not CompletionScorer:
-        return score(task, [row.example for row in rows], scorer.predict(model, rows, batch_size))
-    batches = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
-    losses = (row for batch in batches for row in scorer.token_losses(model.eval(), batch))
-    return score_loss([Prediction(None, token_losses=row.tolist()) for row in losses])
 
 
 def _encode(data: Data, examples: list[Example], scorer: Scorer, training: bool) -> list[Encoded]:

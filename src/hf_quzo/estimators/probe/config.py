@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
 from hf_quzo.errors import QuZOError
 
 TEXT_TOKENS_A_ROW = 8  # scored ones, on average, from which the text preset applies
@@ -32,7 +34,7 @@ class ProbeConfig:
         largest_gain: The most by which an insensitive layer's perturbation is enlarged.
         weakest_direct_path: A layer that passes less of its output on unchanged is taken to pass none.
         max_learnt: The most scored tokens that a step looks at.
-        hardest: The fewest of them that are taught. They are drawn by the size of their gradient.
+        fewest_taught: The fewest of them that are taught. They are drawn by the size of their gradient.
         min_sources: The fewest tokens that are copied. Scarce ones are taken several times.
         max_sources: The most.
         tokens_per_source: Between those bounds, one token is copied for this many in the batch.
@@ -47,7 +49,8 @@ class ProbeConfig:
         step_grows_from: If set, the own estimate has that limit at this many copies, and goes with their square root.
         noisy_loss: If set, `extra_damping` doubles where this much of the loss is noise, which no other token predicts.
         whitening: How much the strongest direction of the pooled and remembered estimates is damped.
-        longest_state: A token whose last state is this many times the median is taught by the last layer alone.
+        resisted_below: If set, a token's remembered step shrinks where the last block passes on less of it than this.
+        handed_up: The part of what it loses that the last layer takes on.
         largest_response: Responses are clipped to this many times their median before they are pooled.
         damping: The ridge's λ for each effective direction of the gradients, relative to the inputs' size.
         extra_damping: A part of λ that does not grow with those directions.
@@ -83,7 +86,7 @@ class ProbeConfig:
     weakest_direct_path: float = 0.3
 
     max_learnt: int = 640
-    hardest: int = 192
+    fewest_taught: int = 192
     min_sources: int = 16
     max_sources: int = 128
     tokens_per_source: int = 24
@@ -99,7 +102,8 @@ class ProbeConfig:
     step_grows_from: int | None = 12
     noisy_loss: float | None = None
     whitening: float = 3.0
-    longest_state: float = 2.0
+    resisted_below: float | None = None
+    handed_up: float = 0.25
     largest_response: float = 1.5
 
     damping: float = 0.25
@@ -119,8 +123,8 @@ class ProbeConfig:
     def __post_init__(self) -> None:
         if not 0 < self.depth <= 1:
             raise QuZOError(f"depth must be above 0 and at most 1, not {self.depth}.")
-        counts = ("copies", "late_copies", "max_learnt", "hardest", "min_sources", "max_sources", "tokens_per_source")
-        for name in (*counts, "epsilon", "damping"):
+        counts = ("copies", "late_copies", "max_learnt", "fewest_taught", "min_sources", "max_sources")
+        for name in (*counts, "tokens_per_source", "epsilon", "damping"):
             if not getattr(self, name) > 0:
                 raise QuZOError(f"{name} must be above 0, not {getattr(self, name)}.")
 
@@ -140,6 +144,10 @@ class ProbeConfig:
         longer = replace(self, own_weight=self.own_weight * stretch, longest_step=self.longest_step * stretch)
         return replace(longer, extra_damping=self.few_rows_damping * scarcity)
 
+    def kept_share(self, passed: Tensor) -> Tensor:
+        """Of each token's remembered step, given what the last block passes on."""
+        return (passed / (self.resisted_below or 1)).clamp(0, 1)
+
     def step_limit(self, copies_a_token: float) -> float:
         return self.longest_step * (math.sqrt(copies_a_token / self.step_grows_from) if self.step_grows_from else 1)
 
@@ -157,6 +165,7 @@ PRESETS = {
         noise_groups=5,
         own_weight=0.0,
         remembered_weight=2.4,
+        resisted_below=0.5,
         query_weight=3.0,
         longest_step=0.12,
         whitening=10.0,

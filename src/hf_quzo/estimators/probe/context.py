@@ -17,38 +17,38 @@ Listener = Callable[..., None]  # is given an attention function's arguments, fo
 
 
 class Context(Protocol):
-    """For the copied tokens at (rows, positions) of a batch of the given shape, each with `width` copies."""
+    """For some tokens of a batch. Any `part` of those, given by their places, can be run with `width` copies each."""
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
         """Around the block's pass over the batch."""
 
-    def replaying(self, part: slice) -> contextlib.AbstractContextManager[None]:
-        """Around its pass over the copies of some of the tokens."""
+    def replaying(self, part: Tensor, width: int) -> contextlib.AbstractContextManager[None]:
+        """Around its pass over the copies."""
 
-    def argument(self, value: Any, part: slice) -> Any:
+    def argument(self, value: Any, part: Tensor, width: int) -> Any:
         """An argument of the block, as it must be for that pass."""
 
 
 class SharedKeys:
     """A copy attends to what its original attends to, with itself in the original's place."""
 
-    def __init__(self, modules: list[Any], sources: Tensor, width: int, shape: torch.Size, overhear: Listener) -> None:
-        self.modules, self.width, self.shape, self.overhear = modules, width, shape, overhear
-        self.rows, self.positions = sources // shape[1], sources % shape[1]
+    def __init__(self, modules: list[Any], tokens: Tensor, shape: torch.Size, overhear: Listener) -> None:
+        self.modules, self.shape, self.overhear = modules, shape, overhear
+        self.rows, self.positions = tokens // shape[1], tokens % shape[1]
         self._seen: dict[nn.Module, tuple[Tensor, Tensor, Tensor]] = {}
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
         return attending_with(self.modules, self._record)
 
-    def replaying(self, part: slice) -> contextlib.AbstractContextManager[None]:
+    def replaying(self, part: Tensor, width: int) -> contextlib.AbstractContextManager[None]:
         return attending_with(self.modules, partial(self._attend, part))
 
-    def argument(self, value: Any, part: slice) -> Any:
+    def argument(self, value: Any, part: Tensor, width: int) -> Any:
         """What goes by token is the original's."""
 
         def originals(values: Tensor) -> Tensor:
             picked = values[self.rows[part].to(values.device), self.positions[part].to(values.device)]
-            return picked[:, None].expand(-1, self.width, *values.shape[2:])
+            return picked[:, None].expand(-1, width, *values.shape[2:])
 
         return None if isinstance(value, Cache) else by_token(originals, self.shape, value)
 
@@ -60,14 +60,15 @@ class SharedKeys:
         return own_attention(module)(module, query, key, value, mask, **options)
 
     def _attend(
-        self, part: slice, module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any
+        self, part: Tensor, module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any
     ) -> Any:
         (keys, values, visible), attend = self._seen[module], own_attention(module, any_mask=True)
-        rows, visible = self.rows[part].to(key.device), visible[part]
-        itself = torch.eye(self.width, dtype=torch.bool, device=key.device).expand(len(key), -1, -1)
+        rows, visible = self.rows[part].to(key.device), visible[part.to(visible.device)]
+        width = query.shape[2]
+        itself = torch.eye(width, dtype=torch.bool, device=key.device).expand(len(key), -1, -1)
         outputs, at_once = [], max(len(keys) // 2, KEYS_AT_ONCE // keys.shape[2], 1)
         for some in (slice(start, start + at_once) for start in range(0, len(rows), at_once)):
-            allowed = torch.cat([visible[some, None].expand(-1, self.width, -1), itself[some]], 2)[:, None]
+            allowed = torch.cat([visible[some, None].expand(-1, width, -1), itself[some]], 2)[:, None]
             mask = query.new_zeros(allowed.shape).masked_fill_(~allowed, torch.finfo(query.dtype).min)
             seen = torch.cat([keys[rows[some]], key[some]], 2), torch.cat([values[rows[some]], value[some]], 2)
             outputs.append(attend(module, query[some], *seen, mask, **options)[0])
@@ -81,8 +82,8 @@ class FixedMixing:
     layer that writes its result to the residual stream is handed the copied tokens' rows of that.
     """
 
-    def __init__(self, mixers: list[nn.Module], writers: list[nn.Module], sources: Tensor, width: int) -> None:
-        self.mixers, self.writers, self.sources, self.width = mixers, writers, sources, width
+    def __init__(self, mixers: list[nn.Module], writers: list[nn.Module], tokens: Tensor) -> None:
+        self.mixers, self.writers, self.tokens = mixers, writers, tokens
         self._inputs: dict[nn.Module, Tensor] = {}
         self._mixed = False
 
@@ -97,7 +98,7 @@ class FixedMixing:
             yield
 
     @contextlib.contextmanager
-    def replaying(self, part: slice) -> Iterator[None]:
+    def replaying(self, part: Tensor, width: int) -> Iterator[None]:
         def give_the_batch(mixer: nn.Module, args: Any, kwargs: Any) -> Any:
             self._mixed, batch = True, self._inputs[mixer]
             return ((batch, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": batch})
@@ -105,8 +106,8 @@ class FixedMixing:
         def give_the_copies(_writer: nn.Module, args: Any) -> Any:
             mixed, self._mixed = self._mixed, False
             if mixed:
-                originals = args[0].flatten(0, -2)[self.sources[part].to(args[0].device)]
-                return originals[:, None].expand(-1, self.width, -1)
+                originals = args[0].flatten(0, -2)[self.tokens[part].to(args[0].device)]
+                return originals[:, None].expand(-1, width, -1)
             return None
 
         with contextlib.ExitStack() as stack:
@@ -116,5 +117,5 @@ class FixedMixing:
                 stack.enter_context(writer.register_forward_pre_hook(give_the_copies))
             yield
 
-    def argument(self, value: Any, part: slice) -> Any:
+    def argument(self, value: Any, part: Tensor, width: int) -> Any:
         return None if isinstance(value, Cache) else value

@@ -1,6 +1,5 @@
 """Puts a probing pass and the step that follows from it behind the `Estimator` interface."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,7 +17,7 @@ from hf_quzo.estimators.probe.head import head_changes
 from hf_quzo.estimators.probe.looks import Looks
 from hf_quzo.estimators.probe.measure import Noise, Observation, QuerySample, observe
 from hf_quzo.estimators.probe.passes import locate_scored
-from hf_quzo.estimators.probe.solving import joined, taught, thinned
+from hf_quzo.estimators.probe.solving import joined, taught
 from hf_quzo.estimators.probe.token_choice import Plan, make_plan
 from hf_quzo.estimators.probe.tuned_layers import Queries, head_targets, probed_targets, query_targets
 from hf_quzo.estimators.probe.update import Layer, estimate, layer_changes, query_changes, steadied
@@ -151,26 +150,26 @@ class Probe(Estimator):
         candidates = self.config.candidate_keys
         looks = [Looks(own.attention, own.target.module, own.writer.module, candidates) for own in self._queries]
         seen = self._observe(loss, plan, noise, looks)
-        count = math.ceil(self.config.hardest / step.num_shards)
-        seen.gradients = thinned(seen.gradients, count, step.stream("thinning", step.shard))
         sizes = torch.tensor([size * gain for size, gain in zip(seen.sizes.tolist(), gains, strict=True)])
-        return replace(seen, sizes=sizes, shard=step.shard, queries=list(self._try_looks(looks, seen.gradients, step)))
+        return replace(seen, sizes=sizes, shard=step.shard, queries=list(self._try_looks(looks, seen, plan.tries)))
 
-    def _try_looks(self, looks: list[Looks], gradients: Tensor, step: Step) -> Iterator[QuerySample]:
+    def _try_looks(self, looks: list[Looks], seen: Observation, tries: int) -> Iterator[QuerySample]:
         """What a head would write is judged by the remembered estimate at its block's writer."""
-        tokens, tries = taught(gradients), math.ceil(self.config.max_tries / step.num_shards)
+        tokens = taught(seen.gradients)
+        gradients = seen.gradients[tokens] * self.config.kept_share(seen.passed[tokens, None])
         for queries, own in zip(self._queries, looks, strict=True):
             name, device = queries.writer.name, queries.target.device
-            wanted = gradients[tokens] * self.state.get("direct", {}).get(name, 0.0)
+            wanted = gradients * self.state.get("direct", {}).get(name, 0.0)
             if (known := self.state.get("jacobians", {}).get(self._noise_of[name])) is not None:
-                wanted.addmm_(gradients[tokens], known.to(wanted.device).T)
+                wanted.addmm_(gradients, known.to(wanted.device).T)
             found = torch.zeros_like(own.projected, dtype=torch.bfloat16)
             found[tokens] = own.query_gradients(tokens.to(device), wanted.to(device), tries).bfloat16()
             yield QuerySample(own.inputs, found, float(own.queries_size))
 
     def _observe(self, loss: Loss, plan: Plan, noise: Noise, looks: Sequence[Looks] = ()) -> Observation:
         layers, heads = [target.module for target in self.layers], list(self._head_layers())
-        seen = observe(loss, self.blocks, layers, heads, plan, noise, looks)
+        push = self.epsilon if self.config.resisted_below else None
+        seen = observe(loss, self.blocks, layers, heads, plan, noise, looks, push)
         seen.responses.div_(self.epsilon)
         return seen
 
@@ -200,9 +199,11 @@ class Probe(Estimator):
 
     def _described_layers(self, parts: list[Observation]) -> list[Layer]:
         sizes, paths = torch.stack([part.sizes for part in parts]).mean(0).tolist(), self.state.get("direct", {})
+        in_order = [module for module in self.blocks[-1].modules() if module in self._writers]
+        last = [module for module in in_order if in_order[-1] in module.modules()]  # with any adapter around it
         return [
-            Layer(target, self._noise_of.get(target.name, target.name), size, paths.get(target.name, 0.0))
-            for target, size in zip(self.layers, sizes, strict=True)
+            Layer(t, self._noise_of.get(t.name, t.name), size, paths.get(t.name, 0.0), is_last=t.module in last)
+            for t, size in zip(self.layers, sizes, strict=True)
         ]
 
     def _learn_jacobians(

@@ -14,6 +14,7 @@ from hf_quzo.estimators.base import Loss, Measured, Unsupported
 from hf_quzo.estimators.probe.copies import Copies
 from hf_quzo.estimators.probe.looks import Looks
 from hf_quzo.estimators.probe.passes import gradients, taken_over
+from hf_quzo.estimators.probe.solving import median, thinned
 from hf_quzo.estimators.probe.token_choice import Plan
 from hf_quzo.modeling.packing import packing_of
 
@@ -42,8 +43,8 @@ class QuerySample:
 class Observation(Measured):
     """What one shard shows. Lists have an item for each tuned layer, or for each layer of the head."""
 
-    gradients: Tensor  # δ: (learnt tokens, features), at the last block's output
-    lengths: Tensor  # of those tokens' states there
+    gradients: Tensor  # δ: (learnt tokens, features), at the last block's output. 0 for those that are not taught.
+    passed: Tensor  # how much of a push along its δ the last block passes on for each of them
     energy: Tensor  # the sum of ‖δ‖² over all scored tokens
     responses: Tensor  # (h_copy − h) / ε: (copied tokens, copies, features)
     owners: Tensor  # for each copied token, its row of `gradients`
@@ -63,15 +64,19 @@ def observe(
     plan: Plan,
     noise: Noise,
     looks: Sequence[Looks] = (),
+    push: float | None = None,
 ) -> Observation:
-    """Run the batch with its copies, each of whose layer outputs y becomes y + σ·ε·ξ. The caller divides by ε."""
+    """Run the batch with its copies, each of whose layer outputs y becomes y + σ·ε·ξ. The caller divides by ε.
+
+    `push` is the relative size with which `passed` is measured. Without it, all counts as passed on.
+    """
     first = next((i for i, block in enumerate(blocks) if not set(layers).isdisjoint(block.modules())), len(blocks) - 1)
 
     def overhear(module: nn.Module, *arguments: Any) -> None:
         for own in (own for own in looks if own.attention is module):
             own.overhear(plan.learnt, *arguments)
 
-    copies = Copies(plan.sources, plan.copies, first, blocks, overhear)
+    copies = Copies(plan, first, blocks, overhear)
     watcher, head_calls = _Watcher(plan, copies, noise), dict[nn.Module, tuple[Tensor, Tensor]]()
 
     def note_head(module: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
@@ -103,10 +108,11 @@ def observe(
         x, wanted = head_calls[head][0].flatten(0, -2), head_gradient.flatten(0, -2)
         used = wanted.ne(0).any(1).nonzero()[:, 0][: len(plan.learnt)]
         samples.append(HeadSample(x[used].float(), wanted[used].float()))
+    drawn = thinned(gradient[plan.learnt.to(gradient.device)].float(), plan.fewest_taught, plan.stream)
     return Observation(
         loss=value,
-        gradients=gradient[plan.learnt.to(gradient.device)].float(),
-        lengths=leaves[0].detach().flatten(0, 1)[plan.learnt.to(gradient.device)].float().norm(dim=1),
+        gradients=drawn,
+        passed=copies.latest.passed_on(drawn, push) if push else drawn.new_ones(len(drawn)),
         energy=torch.linalg.vector_norm(gradient, dtype=torch.float32).square(),
         responses=hidden[:, 1:] - hidden[:, :1],
         owners=plan.owners,
@@ -127,14 +133,14 @@ class _Watcher:
         self._latest: tuple[int, Callable[[], Any]] = (-1, lambda: None)  # a layer, and a weak reference to its input
 
     def after_layer(self, index: int, _layer: nn.Module, arguments: tuple[Tensor], output: Tensor) -> None:
-        if self.copies.running:
-            shape = (len(self.plan.owners[self.copies.part]), self.copies.width, output.shape[-1])
+        if (part := self.copies.running) is not None:
+            shape = (len(self.plan.owners[part]), self.copies.width, output.shape[-1])
             if output.shape not in (shape, (shape[0] * shape[1], shape[2])):
                 raise Unsupported("some tuned layers do not act on each token alone")
             output = output.view(shape)
             if index not in self.sizes:  # the first part of the copies sets it for the others
-                self.sizes[index] = output[:, 0].float().square().mean(1).sort().values[len(output) // 2].sqrt()
-            output[:, 1:].addcmul_(self.noise(index, self.copies.part), self.sizes[index])
+                self.sizes[index] = median(output[:, 0].float().square().mean(1)).sqrt()
+            output[:, 1:].addcmul_(self.noise(index, part), self.sizes[index])
         elif self.copies.recording is not None:
             if self._latest[0] != index - 1 or self._latest[1]() is not arguments[0]:
                 self.inputs[index] = self._sample(arguments[0]).bfloat16()

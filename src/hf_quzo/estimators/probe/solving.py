@@ -15,6 +15,11 @@ def joined(pieces: list[Tensor], device: torch.device) -> Tensor:
     return torch.cat([piece.to(device) for piece in pieces]) if len(pieces) > 1 else pieces[0].to(device)
 
 
+def median(values: Tensor) -> Tensor:
+    """The upper one, where the count is even."""
+    return values.flatten().sort().values[values.numel() // 2]
+
+
 def thinned(gradients: Tensor, fewest: int, stream: Stream) -> Tensor:
     """Most small rows become 0, and the others grow to stand for them, so that each row keeps its mean.
 
@@ -58,7 +63,7 @@ def pooled_slopes(gradients: Tensor, responses: Tensor, largest: float = ProbeCo
 def clipped(responses: Tensor, largest: float) -> Tensor:
     """A few tokens answer far more strongly than the rest, and would make up most of any mean."""
     sizes = torch.linalg.vector_norm(responses, dim=(1, 2), keepdim=True)
-    return responses * (largest * sizes.flatten().sort().values[len(sizes) // 2] / (sizes + TINY)).clamp(max=1)
+    return responses * (largest * median(sizes) / (sizes + TINY)).clamp(max=1)
 
 
 def flattened(slopes: Tensor, whitening: float = ProbeConfig.whitening) -> tuple[Tensor, float, float]:
@@ -84,7 +89,7 @@ def ridge(
     A clipped token's row shrinks as its input did. It would otherwise overshoot, and its inputs would grow further.
     """
     norms = inputs.norm(dim=1, keepdim=True)
-    shrinking = (longest * norms[:learnt, 0].sort().values[learnt // 2] / (norms + TINY)).clamp(max=1)
+    shrinking = (longest * median(norms[:learnt]) / (norms + TINY)).clamp(max=1)
     x = inputs * shrinking
     gram = x @ x.T
     square = float(gram.diagonal().mean()) + TINY

@@ -21,6 +21,8 @@ class Plan:
     owners: Tensor  # for each token that is copied, its place in `learnt`; a place may come several times
     copies: int  # of each such token
     anchors: int  # how many unscored tokens the update should leave alone
+    fewest_taught: int  # of the learnt tokens
+    tries: int  # the most keys that queries may try in a block
     stream: Stream
 
     @property
@@ -48,4 +50,5 @@ def make_plan(scored: Tensor, step: Step, copies: int, config: ProbeConfig) -> P
     learnt = tokens[rank[tokens].argsort(stable=True)][: per_shard(config.max_learnt)]
     size = int(up_to_last(scored).sum())
     count = min(max(size // config.tokens_per_source, per_shard(config.min_sources)), per_shard(config.max_sources))
-    return Plan(scored, learnt, torch.arange(count) % len(learnt), copies, per_shard(config.anchors), stream)
+    anchors, taught, tries = map(per_shard, (config.anchors, config.fewest_taught, config.max_tries))
+    return Plan(scored, learnt, torch.arange(count) % len(learnt), copies, anchors, taught, tries, stream)

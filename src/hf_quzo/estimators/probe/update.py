@@ -23,6 +23,7 @@ class Layer:
     size: float  # of its perturbation, over ε
     path: float  # the part of its output that reaches the last block unchanged
     jacobian: Tensor | None = None  # K, for the rest, if the layer writes to the residual stream
+    is_last: bool = False  # whether it writes after all other layers, so that δ is its gradient
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Estimates:
     direct: Tensor  # (tokens, features): a token's step along the residual stream, for a path of 1
     remembered: dict[str, Tensor]  # that step times Kᵀ, by the name of the noise
     directions: float  # the effective rank of the tokens' gradients
-    outlying: Tensor  # a mask of the tokens for which the mean Jacobians do not hold
+    kept: Tensor  # (tokens, 1): the share of its remembered step that a token takes below the last layer
     coverage: float = 1.0  # the tokens' part of Σ‖δ‖²
 
 
@@ -73,11 +74,13 @@ def estimate(
     own_limit = config.step_limit(float(copies.sum() / copies.count_nonzero()))
     gradients, slopes, copies = gradients[tokens], slopes[tokens], copies[tokens]
 
+    def coverage(covered: Tensor) -> float:
+        return min(1.0, float(covered.square().sum()) / energy)
+
     def factor(
         weight: float, covered: Tensor, curvature: float, length: float, limit: float = config.longest_step
     ) -> float:
-        coverage = min(1.0, float(covered.square().sum()) / energy)
-        wanted = weight * decrease * coverage / (abs(curvature) + solving.TINY)
+        wanted = weight * decrease * coverage(covered) / (abs(curvature) + solving.TINY)
         return min(wanted, rate * limit / (length + solving.TINY))
 
     own = slopes / copies.clamp(min=1)[:, None]
@@ -101,10 +104,8 @@ def estimate(
         curvature, square = curvature + float(step @ gradient), square + float(step @ step) / len(step)
     scale = factor(config.remembered_weight * math.sqrt(spread), gradients, curvature, math.sqrt(square / len(layers)))
     remembered = {name: scale * part[0] for name, part in through.items()}
-    lengths = solving.joined([part.lengths for part in parts], device)
-    outlying = lengths[tokens] > config.longest_state * lengths.sort().values[len(lengths) // 2]
-    coverage = min(1.0, float(gradients.square().sum()) / energy)
-    return Estimates(tokens, own, pooled, scale * along, remembered, directions, outlying, coverage)
+    kept = config.kept_share(solving.joined([part.passed for part in parts], device)[tokens, None])
+    return Estimates(tokens, own, pooled, scale * along, remembered, directions, kept, coverage(gradients))
 
 
 def layer_changes(
@@ -117,8 +118,8 @@ def layer_changes(
     """ΔW = −σ·gᵀV, where V comes from `solving.ridge`.
 
     g = own·ξ + σ·direct·(path + Kᵀ) in a layer that writes to the residual stream, and (own + pooled)·ξ in any other.
-    An outlying token takes all layers' share of the second term in the last one, where it is exact. Below, it may point
-    uphill, and each step would then make the token's state longer still.
+    The second term shrinks where the last block resists it, and the last layer makes up for part of that. Pushing on
+    would only make the block resist more, until the step goes uphill.
     """
     tokens, rows = len(found.tokens), _rows(parts, found.tokens.cpu(), config.anchors)
     damping = config.ridge_damping(tokens, found.directions)
@@ -129,8 +130,10 @@ def layer_changes(
             mixed = (found.own if writes else found.own + found.pooled).to(device) @ signs(layer.target)
         gradient = mixed.to(device)
         if writes:
-            steady = found.remembered[layer.noise].add(found.direct, alpha=layer.path)
-            steady *= torch.where(found.outlying, len(layers) * (layer is layers[-1]), 1)[:, None]
+            if layer.is_last and layer.path and config.resisted_below:
+                steady = found.direct * layer.path * (1 + config.handed_up * (len(layers) - 1) * (1 - found.kept))
+            else:
+                steady = found.remembered[layer.noise].add(found.direct, alpha=layer.path) * found.kept
             gradient = gradient.add(steady.to(device), alpha=layer.size)
         if parts[0].inputs[index] is not None:  # otherwise it has the same inputs as the layer before
             inputs = solving.joined([torch.as_tensor(part.inputs[index]) for part in parts], device)[rows].float()
@@ -157,7 +160,7 @@ def query_changes(
     for target, own, size, gradient in zip(targets, samples, sizes, gradients, strict=True):
         inputs = solving.joined([sample.inputs for sample in own], target.device)[rows].float()
         solved = solving.ridge(inputs, tokens, damping, config.centring, config.longest_input)
-        yield target, LowRank(-scale * size * gradient.float().T * ~found.outlying.to(target.device), *solved)
+        yield target, LowRank(-scale * size * gradient.float().T, *solved)
 
 
 def _rows(parts: list[Observation], taught: Tensor, most_easy: int) -> Tensor:

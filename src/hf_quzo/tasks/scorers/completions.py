@@ -11,11 +11,11 @@ from hf_quzo.modeling.log_probs import generate_greedily, token_log_probs
 from hf_quzo.modeling.rows import row_sums
 from hf_quzo.tasks.conversations import Conversation
 from hf_quzo.tasks.generation import Generation
-from hf_quzo.tasks.metrics import Prediction
+from hf_quzo.tasks.metrics import Prediction, Scores, score_loss
 from hf_quzo.tasks.scorers.chats import ChatEncoder
 from hf_quzo.tasks.scorers.encoding import Context, Encoder, Sequence
 from hf_quzo.tasks.scorers.scorer import Batch, Encoded, RowScorer, on_device, scored_tokens
-from hf_quzo.tasks.task import Example
+from hf_quzo.tasks.task import Example, Task
 
 
 class CompletionScorer(RowScorer):
@@ -73,14 +73,16 @@ class CompletionScorer(RowScorer):
         texts = self._generate(model, rows)
         if not all(row.answers for row in rows):
             return [Prediction(text) for text in texts]
-        losses = self.token_losses(model, rows)
-        return [Prediction(text, token_losses=row.tolist()) for text, row in zip(texts, losses, strict=True)]
+        return [replace(row, answer=text) for text, row in zip(texts, self._losses_alone(model, rows), strict=True)]
 
-    def token_losses(self, model: Any, rows: list[Encoded]) -> tuple[Tensor, ...]:
+    def score_quickly(self, model: Any, task: Task, rows: list[Encoded], batch_size: int) -> Scores:
+        """By the loss, since writing takes a pass for each token."""
+        return score_loss(self._in_batches(self._losses_alone, model, rows, batch_size))
+
+    def _losses_alone(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
         batch = on_device(CompletionScorer.collate(self, rows), model)
-        return (-token_log_probs(model, *scored_tokens(batch), batch["targets"])).split(
-            batch["rows"].bincount().tolist()
-        )
+        losses = -token_log_probs(model, *scored_tokens(batch), batch["targets"])
+        return [Prediction("", token_losses=row.tolist()) for row in losses.split(batch["rows"].bincount().tolist())]
 
     def _generate(self, model: Any, rows: list[Encoded], **options: Any) -> list[str]:
         is_causal = self.encoder.family == "causal"

@@ -38,7 +38,7 @@ class PackedScorer(CompletionScorer):
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
         if not rows[0].answers:
             return super()._predict_batch(model, rows)
-        return [Prediction("", token_losses=row.tolist()) for row in self.token_losses(model, rows)]
+        return self._losses_alone(model, rows)
 
     def _trimmed(self, text: str, row: Encoded) -> str:
         return text

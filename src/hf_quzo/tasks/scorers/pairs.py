@@ -10,7 +10,7 @@ from hf_quzo.modeling.log_probs import token_log_probs
 from hf_quzo.tasks.metrics import DPO_BETA, Prediction
 from hf_quzo.tasks.scorers.completions import CompletionScorer
 from hf_quzo.tasks.scorers.encoding import Sequence
-from hf_quzo.tasks.scorers.scorer import Batch, Encoded, on_device, scored_tokens
+from hf_quzo.tasks.scorers.scorer import Batch, Encoded, Scorer, on_device, scored_tokens
 from hf_quzo.tasks.task import Example
 
 
@@ -37,6 +37,8 @@ class PairScorer(CompletionScorer):
     def with_baselines(self, model: Any, rows: list[Encoded], batch_size: int) -> list[Encoded]:
         margins = (prediction.answer[0] - prediction.answer[1] for prediction in self.predict(model, rows, batch_size))
         return [replace(row, baseline=margin) for row, margin in zip(rows, margins, strict=True)]
+
+    score_quickly = Scorer.score_quickly  # a pair is scored without writing
 
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
         """A reply to a prompt, or for a pair the log-probability of each side."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_quzo.tasks.metrics import Prediction
+from hf_quzo.tasks.metrics import Prediction, Scores, score
 from hf_quzo.tasks.scorers.encoding import Context, Encoder, Sequence
-from hf_quzo.tasks.task import Example, UnusableRow
+from hf_quzo.tasks.task import Example, Task, UnusableRow
 
 Batch = dict[str, Tensor]
 
@@ -85,18 +85,32 @@ class Scorer(ABC):
                 dropped[str(reason)] += 1
         return rows, dropped
 
-    @torch.no_grad()
     def predict(
         self, model: Any, rows: list[Encoded], batch_size: int = 16, advance: Callable[[int], Any] | None = None
     ) -> list[Prediction]:
         """A prediction for each row, in their order. `advance` is told how many rows each batch finished."""
+        return self._in_batches(self._predict_batch, model, rows, batch_size, advance)
+
+    def score_quickly(self, model: Any, task: Task, rows: list[Encoded], batch_size: int) -> Scores:
+        """By what one pass over each batch can show."""
+        return score(task, [row.example for row in rows], self.predict(model, rows, batch_size))
+
+    @torch.no_grad()
+    def _in_batches(
+        self,
+        answer: Callable[[Any, list[Encoded]], list[Prediction]],
+        model: Any,
+        rows: list[Encoded],
+        batch_size: int,
+        advance: Callable[[int], Any] | None = None,
+    ) -> list[Prediction]:
         model.eval()
         # Rows of like length need little padding. The longest go first, so that a lack of memory shows at once.
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index].context.before))
         predictions: dict[int, Prediction] = {}
         for start in range(0, len(rows), batch_size):
             indices = order[start : start + batch_size]
-            predictions.update(zip(indices, self._predict_batch(model, [rows[i] for i in indices]), strict=True))
+            predictions.update(zip(indices, answer(model, [rows[i] for i in indices]), strict=True))
             if advance:
                 advance(len(indices))
         return [predictions[index] for index in range(len(rows))]
