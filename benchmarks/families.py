@@ -4,6 +4,7 @@ from harness import Suite, print_header, print_row, summary
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-360M",
+    "HuggingFaceTB/SmolLM2-1.7B",
     "openai-community/gpt2",
     "EleutherAI/pythia-160m",
     "google/flan-t5-small",

@@ -104,3 +104,19 @@ def test_a_large_vocabulary_in_tiles_gives_the_softmax_and_nearly_its_gradient(w
     torch.testing.assert_close(statistics, columns.detach(), atol=1e-3, rtol=1e-3)
     ours, exact = (torch.autograd.grad(values.sum(), hidden)[0] for values in (found, expected))
     assert (ours - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_tuning_on_integer_kernels_rounds_a_float_head_even_past_a_shared_outlier_and_scoring_does_not(bias):
+    model = quantize(tiny_model(vocab_size=5000), activations="int8")
+    if model.model.layers[0].mlp.up_proj.matrix.kernel is None:
+        pytest.skip("no integer kernel")
+    model.lm_head.bias = torch.nn.Parameter(torch.linspace(-2, 2, 5000)) if bias else None
+    hidden, head = hidden_and_head(model.requires_grad_(False), INPUTS, *REAL)
+    hidden[:, 0] += 100
+    targets = torch.arange(len(hidden)) * 238
+    expected = head(hidden.requires_grad_()).log_softmax(1).gather(1, targets[:, None])[:, 0]
+    tuning, scoring = (chunked_log_probs(model, states, head, targets)[0] for states in (hidden, hidden.detach()))
+    assert (scoring - expected).abs().max() < 1e-4 < (tuning - expected).abs().max() < 0.04
+    ours, exact = (torch.autograd.grad(values.sum(), hidden)[0] for values in (tuning, expected))
+    assert (ours - exact).norm() < 0.03 * exact.norm()

@@ -12,6 +12,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.modeling.packing import computing_less
 from hf_quzo.modeling.structure import has_prompt, replaced, top_stack_of, without_peft
 from hf_quzo.modeling.vocabulary import is_divisible, logits_of, tiled_log_probs
+from hf_quzo.quant.linear import quantized_layers
 
 LOGITS_AT_ONCE = 2**21
 STATISTICS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
@@ -71,8 +72,10 @@ def chunked_log_probs(
     if (projection := _bare_projection(model, hidden, head)) is None:
         values, slopes, extras = _through_the_head(model, hidden, head, targets, statistics)
     else:
+        is_tuning = hidden.requires_grad  # scores keep a float head exact
+        rounded = is_tuning and any(layer.rounds_activations for layer in quantized_layers(model).values())
         with torch.autocast(hidden.device.type, enabled=False):
-            values, slopes, extras = tiled_log_probs(projection, hidden, targets, hidden.requires_grad, statistics)
+            values, slopes, extras = tiled_log_probs(projection, hidden, targets, is_tuning, statistics, rounded)
     return values if slopes is None else values + ((hidden - hidden.detach()) * slopes).sum(1), extras
 
 

@@ -1,13 +1,14 @@
 """A plain linear head, a few of its rows at a time: the logits of the whole vocabulary never exist."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_quzo.quant.layouts.blocks import Blocks
+from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS, Blocks
 from hf_quzo.quant.linear import QuantLinear
-from hf_quzo.quant.matmul import compute_dtype
+from hf_quzo.quant.matmul import BLOCK, activation_levels, compute_dtype
 
 LOGITS_IN_A_TILE, DEVICE_FACTOR = 2**19, 32
 NEGLIGIBLE = 3e-4  # a token that is less likely at every position enters the gradient through its tile's mean
@@ -35,21 +36,43 @@ def logits_of(projection: Any, tokens: Tensor | slice, x: Tensor, *, in_float: b
     return logits if projection.bias is None else logits + projection.bias[tokens]
 
 
+def _on_integer_kernels(projection: nn.Linear, hidden: Tensor) -> Callable[[slice], Tensor] | None:
+    """A tile's logits from a float head, if there is such a kernel. The states stand in as its codes, and it rounds
+    the tile as if that were its input. Their mean holds most of their outliers, so it is multiplied apart, in float."""
+    if hidden.shape[1] % BLOCK:
+        return None
+    codes, mean = Blocks.empty(BLOCK_GRIDS["Q8_0"], (len(hidden), hidden.shape[1]), None, hidden.device), hidden.mean(0)
+    if codes.kernel is None:
+        return None
+    levels, steps = activation_levels(hidden - mean)
+    codes.set_scales(slice(None), steps, None)
+    codes.write(slice(None), levels)
+
+    def logits(tile: slice) -> Tensor:
+        weights = projection.weight[tile].float()
+        shared = weights @ mean if projection.bias is None else weights @ mean + projection.bias[tile]
+        return codes.multiply(weights, None, True).add_(shared[:, None]).T.contiguous()
+
+    return logits
+
+
 @torch.no_grad()
 def tiled_log_probs(
-    projection: Any, hidden: Tensor, targets: Tensor, slopes: bool, statistics: bool
+    projection: Any, hidden: Tensor, targets: Tensor, slopes: bool, statistics: bool, rounded: bool = False
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """log p(target), its gradient W[target] − Σ p·W if `slopes`, and a column for each of `STATISTICS`.
 
     Sums are kept relative to the largest logit so far, so each weight is read once however many positions there are.
+    With `rounded`, a float head may be multiplied in 8 bits.
     """
     hidden, targets, size = hidden.detach(), targets.to(hidden.device), projection.out_features
     top = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
     mass, weighted, squares, total, wanted = (torch.zeros_like(top) for _ in range(5))
     expected = torch.zeros_like(hidden, dtype=torch.float32) if slopes else None
     width = max(256, LOGITS_IN_A_TILE * (1 if hidden.is_cpu else DEVICE_FACTOR) // max(len(hidden), 256))
+    quick = _on_integer_kernels(projection, hidden.float()) if rounded and type(projection) is nn.Linear else None
     for tile in (slice(start, min(start + width, size)) for start in range(0, size, width)):
-        logits, place = logits_of(projection, tile, hidden), targets[:, None] - tile.start
+        logits, place = quick(tile) if quick else logits_of(projection, tile, hidden), targets[:, None] - tile.start
         wanted = logits.gather(1, place.clamp(0, logits.shape[1] - 1)).where(place >= 0, wanted)  # its own tile is last
         previous, top = top, top.maximum(logits.amax(1, keepdim=True))
         chances, fading = (logits - top).exp_(), (previous - top).exp_()

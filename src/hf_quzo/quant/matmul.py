@@ -34,11 +34,11 @@ def takes_int8_activations(codes: Layout) -> bool:
 
 def round_activations(x: Tensor) -> Tensor:
     """The values that the integer kernels see."""
-    levels, steps = _activation_levels(x)
+    levels, steps = activation_levels(x)
     return levels.mul_(steps).view(x.shape)
 
 
-def _activation_levels(x: Tensor) -> tuple[Tensor, Tensor]:
+def activation_levels(x: Tensor) -> tuple[Tensor, Tensor]:
     """One row for each block, and what a level is worth in it.
 
     A block's scale also covers the sum of each adjacent pair. That costs about a quarter of a bit, and it keeps the
@@ -91,7 +91,7 @@ def _triton_product(x: Tensor, codes: Layout, rows: Tensor | None) -> Tensor:
 
     if not len(x):
         return x.new_zeros(0, codes.shape[0])
-    levels, steps = _activation_levels(x)
+    levels, steps = activation_levels(x)
     return cuda_kernel.product(levels.to(torch.int8).view(x.shape), steps, codes)
 
 
