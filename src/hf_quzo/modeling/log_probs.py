@@ -155,6 +155,11 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Abstract
     return replaced(module, "forward", forward)
 
 
+def end_tokens(model: Any, tokenizer: Any) -> set[int]:
+    own = model.generation_config.eos_token_id
+    return {*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None}
+
+
 def generate_greedily(model: Any, **options: Any) -> Tensor:
     """`model.generate` without the penalties, bans and sampling of its generation_config.json."""
     inner = without_peft(model)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.modeling.log_probs import generate_greedily
+from hf_quzo.modeling.log_probs import end_tokens, generate_greedily
 from hf_quzo.modeling.structure import body_of, has_prompt
 from hf_quzo.quant.randomness import Stream
 
@@ -59,8 +59,7 @@ def complete(
     room = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf) - max(map(len, prompts))
     if room < 1:
         raise QuZOError(f"A prompt of {max(map(len, prompts))} tokens fills the model's whole context. Shorten it.")
-    own = model.generation_config.eos_token_id
-    ends = sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})
+    ends = sorted(end_tokens(model, tokenizer))
     inputs = padded(prompts, model.device, "left")
     output = generate_greedily(
         model,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.modeling.log_probs import generate_greedily, token_log_probs
+from hf_quzo.modeling.log_probs import end_tokens, generate_greedily, token_log_probs
 from hf_quzo.modeling.rows import row_sums
 from hf_quzo.tasks.conversations import Conversation
 from hf_quzo.tasks.generation import Generation
@@ -88,9 +88,7 @@ class CompletionScorer(RowScorer):
         is_causal = self.encoder.family == "causal"
         ids, mask = self._pad([row.context.before for row in rows], "left" if is_causal else "right")
         start = ids.shape[1] if is_causal else 1
-        own_ends = model.generation_config.eos_token_id
-        ends = {*(own_ends if isinstance(own_ends, list) else [own_ends]), self.encoder.tokenizer.eos_token_id} - {None}
-        ends |= self.chats.end_ids if self.chats else set()
+        ends = end_tokens(model, self.encoder.tokenizer) | (self.chats.end_ids if self.chats else set())
 
         def decode(sequences: Tensor) -> list[str]:
             return self.encoder.tokenizer.batch_decode(sequences[:, start:], skip_special_tokens=True)
