@@ -74,25 +74,31 @@ def _searched_scales(values: Tensor, grid: Grid, importance: Tensor | float) -> 
 
 
 def _compensate(codes: Blocks, weight: Tensor, inputs: Tensor) -> None:
-    """GPTQ: round the columns in turn, the most used first, and let those that remain make up for each one's error."""
-    whole, gram = slice(0, codes.shape[0]), inputs.T @ inputs
-    order = gram.diagonal().argsort(descending=True, stable=True)
-    gram = for_solving(gram[order][:, order])
-    gram.diagonal().add_(DAMPING * gram.diagonal().mean() + 1e-20)
-    spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(gram)), upper=True).to(inputs)
-    spread /= spread.diagonal().clone()[:, None]
+    """GPTQ: round the columns in turn, the most used first, each making up for the errors of those before it.
+
+    Going from the last column to the first, that takes one Cholesky factor of XᵀX and no inverse.
+    """
+    whole, order = slice(0, codes.shape[0]), torch.linalg.vector_norm(inputs, dim=0).argsort(stable=True)
+    spread = _unit_factor(inputs[:, order])
     scale, shift = (
         torch.as_tensor(part).view(codes.shape[0], -1).T.contiguous() for part in codes.scale_and_shift(whole)
     )
-    columns, groups = weight.T[order].float(), (order // codes.group_size).tolist()
-    for start in range(0, len(columns), COLUMNS_AT_ONCE):
-        stop = min(start + COLUMNS_AT_ONCE, len(columns))
-        errors = columns[start:stop].clone()
-        for index in range(start, stop):
-            error, group = errors[index - start], groups[index]
-            error += shift[group]
-            columns[index] = levels = (error / scale[group]).round_().clamp_(codes.grid.low, codes.grid.high)
-            error.addcmul_(levels, scale[group], value=-1)
-            errors[index - start + 1 :].addr_(spread[index, index + 1 : stop], error, alpha=-1)
-        columns[stop:].addmm_(spread[start:stop, stop:].T, errors, alpha=-1)
-    codes.write(whole, columns[order.argsort()].T.reshape(-1, codes.group_size))
+    errors, groups = weight.T[order].float(), (order // codes.group_size).tolist()  # a column is whole until rounded
+    levels = torch.empty_like(errors, dtype=torch.uint8)
+    for start in reversed(range(0, len(errors), COLUMNS_AT_ONCE)):
+        stop = min(start + COLUMNS_AT_ONCE, len(errors))
+        aims = errors[start:stop].addmm(spread[stop:, start:stop].T, errors[stop:])
+        for index in reversed(range(start, stop)):
+            error, group = errors[index], groups[index]
+            aim = aims[index - start].addmv_(errors[index + 1 : stop].T, spread[index + 1 : stop, index])
+            levels[index] = aim.add_(shift[group]).div_(scale[group]).round_().clamp_(0, codes.grid.high)
+            error.add_(shift[group]).addcmul_(aim, scale[group], value=-1)
+    codes.write(whole, levels[order.argsort()].T.reshape(-1, codes.group_size))
+
+
+def _unit_factor(inputs: Tensor) -> Tensor:
+    """L in the damped XᵀX = L·D·Lᵀ, where L's diagonal is 1."""
+    gram = for_solving(inputs.T @ inputs)
+    gram.diagonal().add_(DAMPING * gram.diagonal().mean() + 1e-20)
+    factor = torch.linalg.cholesky(gram).to(inputs)
+    return factor.div_(factor.diagonal().clone())
