@@ -5,6 +5,7 @@ from runs import gain, rows, trainer_for
 from tiny import logits_of, save_tiny, tiny_model
 
 from hf_quzo import export_model, load_model, quantize
+from hf_quzo.quant import fitting
 from hf_quzo.quant.fitting import fit_codes, stored_grid
 from hf_quzo.quant.randomness import Stream
 
@@ -17,6 +18,15 @@ def test_searched_scales_beat_quantos_groups_and_compensation_beats_both():
     fits = [fit_codes(weight, stored_grid(grid), x) for grid, x in [("int4", None), ("Q4_1", None), ("Q4_1", seen)]]
     old, searched, compensated = (float((unseen @ (codes.dequantize() - weight).T).norm()) for codes in fits)
     assert compensated < 0.6 * searched < 0.6 * 0.8 * old
+
+
+def test_a_wide_layer_is_fitted_in_parts_whose_errors_still_cancel(monkeypatch):
+    weight, grid = Stream("w").normal((64, 352)), stored_grid("Q4_1")
+    seen, unseen = (Stream("x").normal((2000, 20)) @ Stream("basis").normal((20, 352))).split(1000)
+    monkeypatch.setattr(fitting, "WIDEST_FIT", 150)
+    plain, parted = (fit_codes(weight, grid, x).dequantize() for x in (None, seen))
+    assert torch.equal(parted[:, 256:], fit_codes(weight[:, 256:], grid, seen[:, 256:]).dequantize())
+    assert (unseen @ (parted - weight).T).norm() < 0.6 * (unseen @ (plain - weight).T).norm()
 
 
 @pytest.mark.parametrize(

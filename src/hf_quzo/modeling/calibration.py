@@ -29,9 +29,9 @@ def calibrate(model: Any, tensors: dict[str, Any], rows: Iterable[Sequence[int]]
 
     def refit(weight: Any, layer: QuantLinear, arguments: tuple[Tensor]) -> None:
         x = arguments[0].flatten(0, -2)
-        x = (x[mask.flatten().bool()] if len(x) == mask.numel() else x).float()
+        x = x[mask.flatten().bool()].float() if len(x) == mask.numel() else x.to(torch.float32, copy=True)
         norms = x.norm(dim=1, keepdim=True)
-        x = x * (4 * norms.median() / norms).nan_to_num(1).clamp(max=1)  # a row's first token can outweigh all others
+        x *= (4 * norms.median() / norms).nan_to_num(1).clamp(max=1)  # a row's first token can outweigh all others
         weight = weight[...].to(x.device)
         weight = weight.T if model.config.model_type in ("gpt2", "openai-gpt") else weight
         if weight.shape == layer.matrix.shape:

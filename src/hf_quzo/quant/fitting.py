@@ -1,5 +1,6 @@
 """From float weights to codes."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from hf_quzo.quant.solves import for_solving
 RANGES = (1.0, 0.94, 0.88)  # the parts of a group's range that its grid is tried on
 DAMPING = 0.1  # of the inputs' mean square. A sample has fewer tokens than some layers have inputs.
 COLUMNS_AT_ONCE = 64
+WIDEST_FIT = 2048  # columns whose errors cancel one another. Time and memory go with its square.
 
 
 def stored_grid(name: str) -> Grid:
@@ -38,6 +40,10 @@ def fit_codes(weight: Tensor, grid: Grid, inputs: Tensor | None = None) -> Layou
     if not grid.gguf_type:
         return Codes.from_float(weight, grid)
     codes = Blocks.empty(grid, (weight.shape[0], weight.shape[1]), None, weight.device)
+    if inputs is not None and (count := math.ceil(weight.shape[1] / WIDEST_FIT)) > 1:
+        width = codes.group_size * math.ceil(weight.shape[1] / codes.group_size / count)
+        parts = zip(weight.split(width, 1), inputs.split(width, 1), strict=True)
+        return replace(codes, data=torch.cat([fit_codes(part, grid, own).data for part, own in parts], 1))
     energy = None if inputs is None else inputs.square().mean(0)
     for rows in codes.tiles():
         values = weight[rows].float().reshape(-1, codes.group_size)
