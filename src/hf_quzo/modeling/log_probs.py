@@ -73,7 +73,8 @@ def chunked_log_probs(
         values, slopes, extras = _through_the_head(model, hidden, head, targets, statistics)
     else:
         is_tuning = hidden.requires_grad  # scores keep a float head exact
-        rounded = is_tuning and any(layer.rounds_activations for layer in quantized_layers(model).values())
+        may_round = is_tuning and type(projection) is nn.Linear
+        rounded = may_round and any(layer.rounds_activations for layer in quantized_layers(model).values())
         with torch.autocast(hidden.device.type, enabled=False):
             values, slopes, extras = tiled_log_probs(projection, hidden, targets, is_tuning, statistics, rounded)
     return values if slopes is None else values + ((hidden - hidden.detach()) * slopes).sum(1), extras

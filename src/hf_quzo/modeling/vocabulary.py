@@ -63,14 +63,14 @@ def tiled_log_probs(
     """log p(target), its gradient W[target] − Σ p·W if `slopes`, and a column for each of `STATISTICS`.
 
     Sums are kept relative to the largest logit so far, so each weight is read once however many positions there are.
-    With `rounded`, a float head may be multiplied in 8 bits.
+    `rounded` is for a float head, which may then be multiplied in 8 bits.
     """
     hidden, targets, size = hidden.detach(), targets.to(hidden.device), projection.out_features
     top = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
     mass, weighted, squares, total, wanted = (torch.zeros_like(top) for _ in range(5))
     expected = torch.zeros_like(hidden, dtype=torch.float32) if slopes else None
     width = max(256, LOGITS_IN_A_TILE * (1 if hidden.is_cpu else DEVICE_FACTOR) // max(len(hidden), 256))
-    quick = _on_integer_kernels(projection, hidden.float()) if rounded and type(projection) is nn.Linear else None
+    quick = _on_integer_kernels(projection, hidden.float()) if rounded else None
     for tile in (slice(start, min(start + width, size)) for start in range(0, size, width)):
         logits, place = quick(tile) if quick else logits_of(projection, tile, hidden), targets[:, None] - tile.start
         wanted = logits.gather(1, place.clamp(0, logits.shape[1] - 1)).where(place >= 0, wanted)  # its own tile is last

@@ -57,6 +57,8 @@ class Probe(Estimator):
         self._writers = residual_writers(
             blocks, inner.config.get_text_config().hidden_size, inner.config.is_encoder_decoder
         )
+        in_order = [module for module in blocks[-1].modules() if module in self._writers]
+        self._last = [module for module in in_order if in_order[-1] in module.modules()]  # with any adapter around it
         # Found now for each preset, because trainable parameters cannot be told apart while a loss is measured.
         self._layers_in = {
             name: probed_targets(model, blocks, self._writers, self.settings, self._given or PRESETS[name])
@@ -199,10 +201,8 @@ class Probe(Estimator):
 
     def _described_layers(self, parts: list[Observation]) -> list[Layer]:
         sizes, paths = torch.stack([part.sizes for part in parts]).mean(0).tolist(), self.state.get("direct", {})
-        in_order = [module for module in self.blocks[-1].modules() if module in self._writers]
-        last = [module for module in in_order if in_order[-1] in module.modules()]  # with any adapter around it
         return [
-            Layer(t, self._noise_of.get(t.name, t.name), size, paths.get(t.name, 0.0), is_last=t.module in last)
+            Layer(t, self._noise_of.get(t.name, t.name), size, paths.get(t.name, 0.0), is_last=t.module in self._last)
             for t, size in zip(self.layers, sizes, strict=True)
         ]
 
