@@ -2,9 +2,12 @@ import peft
 import pytest
 import torch
 from runs import gain, rows, trainer_for
+from safetensors.torch import save_file
 from tiny import logits_of, save_tiny, tiny_model
 
 from hf_quzo import export_model, load_model, quantize
+from hf_quzo.modeling import plugin
+from hf_quzo.modeling.recipes import quantize_modules
 from hf_quzo.quant import fitting
 from hf_quzo.quant.fitting import fit_codes, stored_grid
 from hf_quzo.quant.randomness import Stream
@@ -45,6 +48,34 @@ def test_nearly_all_is_integer_whether_loaded_or_converted_and_it_survives_savin
     assert torch.equal(logits_of(load_model(tmp_path / "saved")), logits_of(model))
     export_model(model, tmp_path / "plain")
     torch.testing.assert_close(logits_of(load_model(tmp_path / "plain", "none")), logits_of(model), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("stored", ["embedding", "head", "both", "both, apart", "untied"])
+def test_the_vocabulary_is_quantized_as_it_arrives_and_tied_as_in_float(stored, tmp_path, monkeypatch):
+    original = tiny_model("llama", tie_word_embeddings=stored != "untied")
+    original.save_pretrained(tmp_path)
+    state = {name: tensor.clone() for name, tensor in original.state_dict().items()}
+    state.pop({"embedding": "lm_head.weight", "head": "model.embed_tokens.weight"}.get(stored), None)
+    if stored == "both, apart":
+        state["lm_head.weight"] = state["lm_head.weight"].flip(0)
+    save_file(state, tmp_path / "model.safetensors")
+    expected, held = quantize(load_model(tmp_path, "none"), "int4"), []
+
+    def note_floats(model, *arguments):
+        held.extend(parameter.untyped_storage().nbytes() for parameter in model.parameters() if parameter.ndim > 1)
+        quantize_modules(model, *arguments)
+
+    monkeypatch.setattr(plugin, "quantize_modules", note_floats)
+    model = load_model(tmp_path, "int4")
+    assert set(held) == {4 * original.config.hidden_size}
+    assert torch.equal(logits_of(model), logits_of(expected))
+    assert (model.lm_head.codes is model.model.embed_tokens.codes) == (stored in ("embedding", "head", "both"))
+
+
+def test_a_vocabulary_of_another_size_is_made_afresh_on_request(tmp_path):
+    model = load_model(save_tiny("llama", tmp_path), "int4", vocab_size=300, ignore_mismatched_sizes=True)
+    assert logits_of(model).shape[-1] == 300
+    assert logits_of(model).std(-1).min() > 0
 
 
 def test_a_trainer_calibrates_the_model_that_it_quantizes(tmp_path):

@@ -1,6 +1,7 @@
 """Teaches `from_pretrained`, `save_pretrained` and Trainer our format. Importing this module registers it."""
 
 import logging
+import zlib
 from typing import Any
 
 import torch
@@ -65,7 +66,11 @@ class Quantizer(HfQuantizer):
             record.modules = plan_modules(model, record.weights, record.recipe)
         self._waiting = {body.get_submodule(name): grid for name, grid in record.modules.items()}
         self._arrived: dict[nn.Module, dict[str, Any]] = {}
+        self._vocabulary: dict[nn.Module, str] = {}
         if not self.pre_quantized:
+            for embedding in (module for module in self._waiting if isinstance(module, nn.Embedding)):
+                if type(head := model.get_output_embeddings()) is nn.Linear:
+                    self._vocabulary = dict.fromkeys((embedding, head), self._waiting[embedding])
             return
         for name in record.modules:
             old = body.get_submodule(name)
@@ -81,11 +86,11 @@ class Quantizer(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *guards}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        """An embedding arrives in float, so that transformers can tie the head to it."""
         owner, _dot, leaf = param_name.rpartition(".")
         if leaf not in ("weight", *EXPERT_MATRICES):
             return False
-        return (module := model.get_submodule(owner)) in self._waiting and not isinstance(module, nn.Embedding)
+        module = model.get_submodule(owner)
+        return module in self._vocabulary or (module in self._waiting and not isinstance(module, nn.Embedding))
 
     def get_quantize_ops(self) -> ConversionOps:
         return _QuantizeOnArrival(self)
@@ -100,9 +105,9 @@ class Quantizer(HfQuantizer):
             head.codes = model.get_input_embeddings().codes
         if self.pre_quantized:
             _check_all_loaded(model)
-        else:  # the embedding, fused experts, and any layer that the checkpoint lacks and transformers has initialised
+        else:  # the vocabulary, fused experts, and any layer that the checkpoint lacks and transformers has initialised
             quantize_modules(model, self._waiting, self._arrived)
-        self._waiting, self._arrived = {}, {}
+        self._waiting, self._arrived, self._vocabulary = {}, {}, {}
         for name, (owner, leaf) in _unsaved_buffers(model).items():
             if dtype := HALF_TYPES.get(self.quantization_config.half_buffers.get(name, "")):
                 setattr(owner, leaf, getattr(owner, leaf).to(dtype))
@@ -131,7 +136,7 @@ class _QuantizeOnArrival(ConversionOps):
         self.hf_quantizer = quantizer
 
     def convert(self, input_dict: dict[str, Any], model: Any, missing_keys: set[str], **_: Any) -> dict[str, Any]:
-        rest = {}
+        rest, vocabulary = {}, self.hf_quantizer._vocabulary
         for key, value in input_dict.items():
             if not self.hf_quantizer.param_needs_quantization(model, key):
                 rest[key] = value
@@ -139,14 +144,26 @@ class _QuantizeOnArrival(ConversionOps):
             (name, _dot, leaf), weight = key.rpartition("."), value[0] if isinstance(value, list) else value
             old, waiting = model.get_submodule(name), self.hf_quantizer._waiting
             if weight.shape != getattr(old, leaf).shape:
-                raise QuZOError(f"{key} has shape {tuple(weight.shape)}, which does not match the model's config.")
-            if leaf == "weight":
+                if vocabulary.pop(old, None) is None:
+                    raise QuZOError(f"{key} has shape {tuple(weight.shape)}, which does not match the model's config.")
+                rest[key] = value  # back in transformers' hands, with its `ignore_mismatched_sizes`
+            elif old in vocabulary:
+                codes = fit_codes(weight, stored_grid(vocabulary[old]))
+                self.hf_quantizer._arrived[old], rest[key] = {leaf: codes}, _stand_in(codes.data, old.weight)
+            elif leaf == "weight":
                 replace_module(model, name, quantized_module(old, waiting.pop(old), {leaf: weight}))
             else:  # one of two matrices
                 codes = fit_codes(weight.flatten(0, 1), stored_grid(waiting[old]))
                 self.hf_quantizer._arrived.setdefault(old, {})[leaf] = codes
             missing_keys.discard(key)
         return rest
+
+
+def _stand_in(codes: Tensor, weight: Tensor) -> Tensor:
+    """Takes no memory. transformers still has to tie a head to its embedding, which it does unless the two differ."""
+    checksum = zlib.crc32(codes.cpu().numpy().data).to_bytes(4)
+    row = torch.tensor([*checksum], dtype=weight.dtype, device=codes.device).repeat(weight.shape[1] // 4)
+    return row.expand(weight.shape)
 
 
 def _refuse_random_head(model: Any) -> None:

@@ -77,20 +77,22 @@ def quantize_modules(model: Any, grids: dict[nn.Module, str], arrived: dict[nn.M
     """Replace float modules in place, and the head too if the embedding is among them."""
     head = model.get_output_embeddings() if any(isinstance(module, nn.Embedding) for module in grids) else None
     tied = head is not None and head.weight is model.get_input_embeddings().weight
+    if tied and head in arrived:  # a checkpoint may hold either of the two
+        arrived = {model.get_input_embeddings(): arrived[head]} | arrived
     for name in [name for name, module in model.named_modules() if module in grids]:
         old = model.get_submodule(name)
         replace_module(model, name, quantized_module(old, grids.pop(old), arrived.get(old)))
     if head is not None:
-        quantize_head(model, tied)
+        quantize_head(model, tied, arrived.get(head))
 
 
-def quantize_head(model: Any, tied: bool, empty: bool = False) -> None:
+def quantize_head(model: Any, tied: bool, arrived: dict[str, Any] | None = None, *, empty: bool = False) -> None:
     """The head follows the embedding onto its grid, and shares its codes if the two were one."""
     embedding = next((module for module in model.modules() if isinstance(module, QuantEmbedding)), None)
     if embedding is None:
         return
     if type(head := model.get_output_embeddings()) is nn.Linear:
-        shared = {"weight": embedding.matrix} if tied else None
+        shared = {"weight": embedding.matrix} if tied else arrived
         model.set_output_embeddings(quantized_module(head, embedding.grid.name, shared, empty))
     model.resize_token_embeddings = _ResizeInFloat(model)
     # Otherwise transformers would try to tie float weights.
