@@ -11,7 +11,7 @@ LORA_LENGTHS = (0.4, 0.7)  # of its best run, if those come as near
 ON_INT8 = [
     Contest("TREC", "trec", "accuracy", 100, held_out=400, found=(3e-3, 0.25, 98)),
     Contest("SST-2", "sst2", "accuracy", 50, held_out=400),
-    Contest("banking77", "banking77", "accuracy", 100, held_out=400, found=(3e-3, 0.25, 150)),
+    Contest("banking77", "banking77", "accuracy", 100, {"rows": 500}, held_out=400, found=(3e-3, 0.25, 150)),
 ]
 
 

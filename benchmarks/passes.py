@@ -50,20 +50,6 @@ def time_passes(device: str, weights: str, activations: str, pending_rank: int |
     return {"fp32": fp32, "forward": forward, "step": min(marks[1] - marks[0], marks[2] - marks[1])}
 
 
-def time_threads(device: str) -> Result:
-    """The quickest of a few `probe` steps on 16 rows of 64 tokens, by the number of threads."""
-    batch, model, seconds = random_batch(SMALL, 16, 64, 1, device), load_model(SMALL).to(device), {}
-    for threads in (1, 2):
-        torch.set_num_threads(threads)
-        marks: list[float] = []
-        with tempfile.TemporaryDirectory() as folder:
-            trainer = trainer_on(model, batch, folder, 4, logging_steps=1)
-            trainer.log = lambda *_, marks=marks: marks.append(time.perf_counter())  # type: ignore[method-assign]
-            trainer.train()
-        seconds[str(threads)] = min(map(float.__sub__, marks[1:4], marks))
-    return seconds
-
-
 def tune_7b(device: str, folder: str) -> Result:
     """Loading as int4, two steps on 4 rows of 32 tokens, and saving."""
     with tempfile.TemporaryDirectory() as out:

@@ -1,6 +1,6 @@
-"""The speed of the integer forward pass, and the cost of a qrge2 step."""
+"""The speed of the integer forward pass, the cost of a qrge2 step, and the gain from a second thread."""
 
-from harness import Suite, print_header, print_row, summary
+from harness import SMALL, Suite, print_header, print_row, summary
 
 
 def main() -> None:
@@ -22,8 +22,11 @@ def main() -> None:
                 f"{timed['step'] / timed['forward'] / 2:.2f}",
             )
     if suite.wants("threads"):
-        seconds = suite.run("passes.time_threads")
-        print(f"\nA step is {seconds['1'] / seconds['2']:.2f} times as quick on two threads as on one.")
+        print_header("16 rows of 64 tokens", "seconds on one thread", "speed on two over that")
+        for method in ("forward pass", "probe", "LoRA"):
+            run = {"folder": SMALL, "weights": "int8", "method": method}
+            one, two = (suite.run("gpu_check.measure", **run, environment={"OMP_NUM_THREADS": n}) for n in "12")
+            print_row(method, f"{one['seconds']:.2f}", f"{one['seconds'] / two['seconds']:.2f}")
     if suite.wants("activations"):
         print_header("activations", "TREC after 40 steps")
         for activations in ("int8", "float"):
