@@ -10,7 +10,7 @@ LENGTHS = (0.4, 0.8, 1.2, 2.4)  # ours, relative to LoRA's steps at half depth
 LORA_LENGTHS = (0.4, 0.7)  # of its best run, if those come as near
 ON_INT8 = [
     Contest("TREC", "trec", "accuracy", 100, held_out=400, found=(3e-3, 0.25, 98)),
-    Contest("SST-2", "sst2", "accuracy", 50, held_out=400),
+    Contest("SST-2", "sst2", "accuracy", 50, held_out=400, found=(1e-3, 1.0, 32)),
     Contest("banking77", "banking77", "accuracy", 100, {"rows": 500}, held_out=400, found=(3e-3, 0.25, 150)),
 ]
 
