@@ -5,7 +5,7 @@ from dataclasses import replace
 from contest import Contest, describe
 from harness import Suite, mean, print_header, print_row
 
-MARGIN = 0.01  # of the score
+MARGIN = 0.01 + 1e-9  # of the score, and enough more that a gap of exactly one point passes
 LENGTHS = (0.4, 0.8, 1.2, 2.4)  # ours, relative to LoRA's steps at half depth
 LORA_LENGTHS = (0.4, 0.7)  # of its best run, if those come as near
 ON_INT8 = [
