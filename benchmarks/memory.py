@@ -26,7 +26,7 @@ def main() -> None:
                 print_row(name, allocator, *cells)
     if suite.wants("SmolLM2-1.7B"):
         folder, model = str(suite.options.results / "trec-large"), "HuggingFaceTB/SmolLM2-1.7B"
-        run = suite.run("commands.train_trec", environment=ALLOCATORS["tight"], model=model, steps=30, folder=folder)
+        run = suite.run("commands.train_trec", environment=ALLOCATORS["tight"], model=model, steps=60, folder=folder)
         print(f"\n1.7B: TREC {run['after']['accuracy']:.1%} in {run['peak_memory_bytes'] / 2**30:.2f} GiB with imports")
     if suite.wants("LLaMA-7B"):
         folder = str(suite.options.results / "llama-7b-shaped")

@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from tiny import logits_of, save_tiny, tiny_model
 
 from hf_quzo import export_model, load_model, quantize
-from hf_quzo.modeling import plugin
+from hf_quzo.modeling import calibration, packing, plugin
 from hf_quzo.modeling.recipes import quantize_modules
 from hf_quzo.quant import fitting
 from hf_quzo.quant.fitting import fit_codes, stored_grid
@@ -30,6 +30,13 @@ def test_a_wide_layer_is_fitted_in_parts_whose_errors_still_cancel(monkeypatch):
     plain, parted = (fit_codes(weight, grid, x).dequantize() for x in (None, seen))
     assert torch.equal(parted[:, 256:], fit_codes(weight[:, 256:], grid, seen[:, 256:]).dequantize())
     assert (unseen @ (parted - weight).T).norm() < 0.6 * (unseen @ (plain - weight).T).norm()
+
+
+def test_a_tall_layer_gets_the_same_codes_in_parts(monkeypatch):
+    weight, seen = Stream("w").normal((200, 64)), Stream("x").normal((100, 20)) @ Stream("basis").normal((20, 64))
+    whole = fit_codes(weight, stored_grid("Q4_1"), seen)
+    monkeypatch.setattr(fitting, "WIDEST_FIT", 64)
+    assert (fit_codes(weight, whole.grid, seen).data == whole.data).float().mean() > 0.99
 
 
 @pytest.mark.parametrize(
@@ -87,6 +94,25 @@ def test_a_trainer_calibrates_the_model_that_it_quantizes(tmp_path):
     ]
     exact, plain, calibrated = (model(ids).logits.detach() for model in models)
     assert (calibrated - exact).norm() < 0.6 * (plain - exact).norm()
+
+
+def test_calibration_counts_a_shared_start_once_for_each_row(tmp_path, monkeypatch):
+    base, tails = save_tiny("llama", tmp_path), Stream(0, "tails").permutation(200).view(20, 10).tolist()
+    sample, grams = [[5, 6, 7, *tail[: 1 + index % 9]] for index, tail in enumerate(tails)], []
+
+    def note_inputs(weight, grid, inputs):
+        grams.append((len(inputs), inputs.T @ inputs))
+        return fit_codes(weight, grid)
+
+    monkeypatch.setattr(calibration, "fit_codes", note_inputs)
+    load_model(base, "int4", activations="float", calibration=sample)
+    packed, grams = grams, []
+    monkeypatch.setattr(packing, "CAUSAL_FAMILIES", ())
+    load_model(base, "int4", activations="float", calibration=sample)
+    assert packed
+    for (fewer, gram), (tokens, expected) in zip(packed, grams, strict=True):
+        assert (fewer, tokens) == (tokens - 3 * 19, sum(map(len, sample)))
+        assert (gram - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.parametrize("resized", [False, True])

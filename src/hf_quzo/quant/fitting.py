@@ -18,7 +18,7 @@ from hf_quzo.quant.solves import for_solving
 RANGES = (1.0, 0.94, 0.88)  # the parts of a group's range that its grid is tried on
 DAMPING = 0.1  # of the inputs' mean square. A sample has fewer tokens than some layers have inputs.
 COLUMNS_AT_ONCE = 64
-WIDEST_FIT = 2048  # columns whose errors cancel one another. Time and memory go with its square.
+WIDEST_FIT = 2048  # rows and columns that are fitted together. Time and memory go with its square.
 
 
 def stored_grid(name: str) -> Grid:
@@ -84,12 +84,18 @@ def _compensate(codes: Blocks, weight: Tensor, inputs: Tensor) -> None:
 
     Going from the last column to the first, that takes one Cholesky factor of XᵀX and no inverse.
     """
-    whole, order = slice(0, codes.shape[0]), torch.linalg.vector_norm(inputs, dim=0).argsort(stable=True)
+    order = torch.linalg.vector_norm(inputs, dim=0).argsort(stable=True)
     spread = _unit_factor(inputs[:, order])
+    for start in range(0, len(weight), WIDEST_FIT):
+        _round_in_order(codes, slice(start, min(start + WIDEST_FIT, len(weight))), weight, order, spread)
+
+
+def _round_in_order(codes: Blocks, rows: slice, weight: Tensor, order: Tensor, spread: Tensor) -> None:
     scale, shift = (
-        torch.as_tensor(part).view(codes.shape[0], -1).T.contiguous() for part in codes.scale_and_shift(whole)
+        torch.as_tensor(part).view(rows.stop - rows.start, -1).T.contiguous() for part in codes.scale_and_shift(rows)
     )
-    errors, groups = weight.T[order].float(), (order // codes.group_size).tolist()  # a column is whole until rounded
+    errors = weight[rows].T[order].float()  # a column is whole until it is rounded
+    groups = (order // codes.group_size).tolist()
     levels = torch.empty_like(errors, dtype=torch.uint8)
     for start in reversed(range(0, len(errors), COLUMNS_AT_ONCE)):
         stop = min(start + COLUMNS_AT_ONCE, len(errors))
@@ -99,7 +105,7 @@ def _compensate(codes: Blocks, weight: Tensor, inputs: Tensor) -> None:
             aim = aims[index - start].addmv_(errors[index + 1 : stop].T, spread[index + 1 : stop, index])
             levels[index] = aim.add_(shift[group]).div_(scale[group]).round_().clamp_(0, codes.grid.high)
             error.add_(shift[group]).addcmul_(aim, scale[group], value=-1)
-    codes.write(whole, levels[order.argsort()].T.reshape(-1, codes.group_size))
+    codes.write(rows, levels[order.argsort()].T.reshape(-1, codes.group_size))
 
 
 def _unit_factor(inputs: Tensor) -> Tensor:
