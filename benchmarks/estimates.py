@@ -22,8 +22,8 @@ def compare(device: str, task: str) -> Result:
             rows = DERIVED[task](split) if task in DERIVED else rows_of(task, split)
             (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[:count]))
         flags = ["--model", SMALL, "--data", "train.jsonl", "--eval_data", "validation.jsonl", "--max_steps", STEPS]
-        flags += [*["--config", recipe] * recipe.exists(), *FLAGS.get(task, ()), "--quiet"]
-        for command in (["estimate", "--output", "estimate.json"], ["train", "--output_dir", "out"]):
+        flags += [*["--config", recipe] * recipe.exists(), *FLAGS.get(task, ())]
+        for command in (["estimate", "--output", "estimate.json"], ["train", "--output_dir", "out", "--quiet"]):
             subprocess.run([sys.executable, "-m", "hf_quzo.cli", *map(str, command + flags)], check=True, cwd=folder)
         found = [json.loads((folder / file).read_text()) for file in ("estimate.json", "out/results.json")]
     return {key: [part[key] for part in found] for key in ("peak_memory_bytes", "train_seconds")}
