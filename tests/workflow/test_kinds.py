@@ -14,6 +14,7 @@ import hf_quzo
 from hf_quzo import Predictor, QuZOError, workflow
 from hf_quzo.cli import main
 from hf_quzo.tasks import Generation, Prediction, score
+from hf_quzo.workflow import memory
 from hf_quzo.workflow.job import Job
 from hf_quzo.workflow.run_train import read_job
 
@@ -59,6 +60,13 @@ def test_a_kind_is_inferred_learnt_scored_again_and_predicted(kind, tuned):
         assert all(cell.split(", ")[0] == "a" for cell in found)
     else:
         assert all(isinstance(text, str) for text in found)
+
+
+@pytest.mark.parametrize(("kind", "writes"), [("generation", True), ("preference", False)])
+def test_an_estimate_counts_new_tokens_only_where_a_run_writes(kind, writes, tuned, monkeypatch):
+    monkeypatch.setattr(memory, "predicted_peak", lambda config, weights, tokens, generated: generated)
+    found = workflow.estimate(tuned / "base", KINDS[kind], no_trial=True, quiet=True)
+    assert (found["peak_memory_bytes"] > 0) == writes
 
 
 @pytest.mark.parametrize("arch", ["roberta", "t5"])

@@ -58,7 +58,8 @@ def estimate(
         sequences = sum(2 if row.rival else len(row.answers) or 1 for row in every) / len(every)
     config = make_config(settings)
     batch = round(config.per_device_train_batch_size * sequences)
-    generated = batch * getattr(rows and rows.task, "max_new_tokens", 0)
+    writes = job is not None and not all(row.rival for row in job.held_out_rows)  # pairs are scored as they stand
+    generated = batch * getattr(job and job.data.task, "max_new_tokens", 0) * writes
     peak = predicted_peak(open_config(model), config.weights, batch * length, generated)
     results: dict[str, Any] = {"peak_memory_bytes": peak}
     console.say(f"Memory    about {gibibytes(peak)} for {batch} sequences of {length} tokens")
