@@ -96,8 +96,9 @@ def test_a_trainer_calibrates_the_model_that_it_quantizes(tmp_path):
     assert (calibrated - exact).norm() < 0.6 * (plain - exact).norm()
 
 
-def test_calibration_counts_a_shared_start_once_for_each_row(tmp_path, monkeypatch):
-    base, tails = save_tiny("llama", tmp_path), Stream(0, "tails").permutation(200).view(20, 10).tolist()
+@pytest.mark.parametrize(("arch", "shared"), [("llama", 3), ("gpt2", 3), ("roberta", 0), ("t5", 0)])
+def test_calibration_counts_a_shared_start_once_for_each_row(arch, shared, tmp_path, monkeypatch):
+    base, tails = save_tiny(arch, tmp_path), Stream(0, "tails").permutation(200).view(20, 10).tolist()
     sample, grams = [[5, 6, 7, *tail[: 1 + index % 9]] for index, tail in enumerate(tails)], []
 
     def note_inputs(weight, grid, inputs):
@@ -108,10 +109,11 @@ def test_calibration_counts_a_shared_start_once_for_each_row(tmp_path, monkeypat
     load_model(base, "int4", activations="float", calibration=sample)
     packed, grams = grams, []
     monkeypatch.setattr(packing, "CAUSAL_FAMILIES", ())
+    monkeypatch.setattr(packing, "ENCODER_FAMILIES", ())
     load_model(base, "int4", activations="float", calibration=sample)
     assert packed
     for (fewer, gram), (tokens, expected) in zip(packed, grams, strict=True):
-        assert (fewer, tokens) == (tokens - 3 * 19, sum(map(len, sample)))
+        assert (fewer, tokens) == (tokens - shared * 19, sum(map(len, sample)))
         assert (gram - expected).norm() < 1e-4 * expected.norm()
 
 
