@@ -86,8 +86,8 @@ def _compensate(codes: Blocks, weight: Tensor, inputs: Tensor) -> None:
     """
     order = torch.linalg.vector_norm(inputs, dim=0).argsort(stable=True)
     spread = _unit_factor(inputs[:, order])
-    for start in range(0, len(weight), WIDEST_FIT):
-        _round_in_order(codes, slice(start, min(start + WIDEST_FIT, len(weight))), weight, order, spread)
+    for rows in codes.tiles(WIDEST_FIT * codes.shape[1]):
+        _round_in_order(codes, rows, weight, order, spread)
 
 
 def _round_in_order(codes: Blocks, rows: slice, weight: Tensor, order: Tensor, spread: Tensor) -> None:

@@ -48,7 +48,7 @@ def estimate(
     from hf_quzo.workflow.memory import predicted_peak
 
     if rows is None:
-        length, sequences = settings.pop("max_length", USUAL_LENGTH), 1.0
+        length, sequences, new_tokens = settings.pop("max_length", USUAL_LENGTH), 1.0, 0
         if "batch_size" in settings:
             settings["per_device_train_batch_size"] = settings.pop("batch_size")
     else:
@@ -56,11 +56,11 @@ def estimate(
         every = job.train_rows + job.held_out_rows
         length = max(row.length for row in every)
         sequences = sum(2 if row.rival else len(row.answers) or 1 for row in every) / len(every)
+        are_pairs = all(row.rival for row in job.held_out_rows)  # which are scored as they stand
+        new_tokens = 0 if are_pairs else getattr(rows.task, "max_new_tokens", 0)
     config = make_config(settings)
     batch = round(config.per_device_train_batch_size * sequences)
-    writes = job is not None and not all(row.rival for row in job.held_out_rows)  # pairs are scored as they stand
-    generated = batch * getattr(job and job.data.task, "max_new_tokens", 0) * writes
-    peak = predicted_peak(open_config(model), config.weights, batch * length, generated)
+    peak = predicted_peak(open_config(model), config.weights, batch * length, batch * new_tokens)
     results: dict[str, Any] = {"peak_memory_bytes": peak}
     console.say(f"Memory    about {gibibytes(peak)} for {batch} sequences of {length} tokens")
     if job is None:
