@@ -78,6 +78,13 @@ def test_the_guess_lowers_the_noise():
     assert sum(errors[20:]) < 0.8 * float(torch.stack(unaided).square().sum())
 
 
+def test_curvature_adds_no_noise_where_the_guess_is_exact():
+    _, estimator, loss = ready()
+    estimator.targets, estimator._guess_weights = estimator.targets[-1:], lambda: torch.ones(1)
+    true, estimate = true_gradients(estimator, loss), torch.stack(estimator.measure(loss, Step(0, 0)).gradients)
+    assert (estimate - true).norm() < 0.03 * true.norm()
+
+
 @pytest.mark.parametrize("by_row", [True, False])
 def test_only_upper_blocks_are_tuned_and_the_lower_ones_run_once_for_all_passes(by_row):
     model, estimator, loss = ready(by_row=by_row, num_perturbations=2)

@@ -148,14 +148,17 @@ class QuickQRGE2(QRGE2):
             gains[index] = (boosts * inputs[index].norm(dim=1, keepdim=True)).clamp(1, LARGEST_GAIN)
             return epsilon * gains[index] * first[index]
 
-        with self._outputs_moved(forth), output_as_leaf(self._blocks[-1]) as leaves:
-            total = (plus := by_row()).sum()
-        guess = torch.zeros(shape[1:])
-        if total.requires_grad:  # it does not in a batch without labels
-            guess = torch.autograd.grad(total, leaves)[0].flatten(0, 1).float().cpu() @ outputs.T
-        with self._outputs_moved(lambda index, *_: -epsilon * gains[index] * first[index]), torch.no_grad():
-            plus, minus = plus.detach().float().cpu(), by_row().float().cpu()
+        def passed(move: Callable[[int, Tensor, Tensor | None], Tensor]) -> tuple[Tensor, Tensor]:
+            with self._outputs_moved(move), output_as_leaf(self._blocks[-1]) as leaves:
+                total = (losses := by_row()).sum()
+            if not total.requires_grad:  # a batch without labels
+                return losses.float().cpu(), torch.zeros(shape[1:])
+            delta = torch.autograd.grad(total, leaves)[0].flatten(0, 1).float().cpu()
+            return losses.detach().float().cpu(), delta @ outputs.T
 
+        plus, above = passed(forth)
+        minus, below = passed(lambda index, *_: -epsilon * gains[index] * first[index])
+        guess = (above + below) / 2  # either alone holds the loss's curvature, which the slope does not
         slopes, weights = (plus - minus) / (2 * epsilon), self._guess_weights()
         guessed = (gains * first * guess).view(len(first), len(plus), -1).sum(2)
         unexplained = (slopes - weights @ guessed).repeat_interleave(scored.numel() // len(plus))
