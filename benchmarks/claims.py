@@ -1,4 +1,4 @@
-"""The QuZO paper's claims, tried on SmolLM2-135M."""
+"""The QuZO paper's claims, tried on SmolLM2-135M, and in the long runs on pythia-31m."""
 
 import argparse
 import sys

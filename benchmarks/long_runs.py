@@ -1,22 +1,35 @@
-"""The paper's rule exactly, beside its rivals, at the paper's length. Each has its rate searched on training rows."""
+"""The paper's rule exactly, beside its rivals, for thousands of steps. Each has its rate searched on training rows."""
 
+import math
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from harness import SMALL, Result, Suite, print_header, print_row, summary
+import torch
+from harness import Result, Suite, print_header, print_row
 from matplotlib.figure import Figure
-from rivals import straight_through
+from rivals import RIVALS
 from transformers import TrainerCallback, set_seed
 from tuning import hold_out, job_for, scores, take_steps
 
 from hf_quzo import DivergenceError
 from hf_quzo.estimators import QRGE1, QRGE2, MeZO
+from hf_quzo.tasks.scorers.scorer import on_device
 
-STEPS, SEARCH_SHARE, POINTS, SEARCH_ROWS = 4000, 0.25, 10, 300
+MODEL = "EleutherAI/pythia-31m"
+STEPS, SEARCH_SHARE, POINTS, SEARCH_ROWS = 2000, 0.2, 10, 300
 RULES = {"qrge2": QRGE2, "qrge1": QRGE1, "mezo": MeZO}
-RATES = dict.fromkeys(RULES, (1e-6, 1e-5, 1e-4)) | {"ste": (1e-5, 1e-4, 1e-3)}
-FURTHER_RATES = 2  # tried beyond an end of those, while the best is at that end
+GRIDS = ("int8", "int4")
+FIRST_RATES = dict.fromkeys((*RULES, "float"), 1e-6) | {"ste": 1e-4}
+MOST_RATES = 4
+NAMES = {"ste": "straight-through", "float": "MeZO on float32", "default": "the default qrge2"}
+
+
+class Point(NamedTuple):
+    step: int
+    accuracy: float
+    loss: float
 
 
 def curve(
@@ -24,27 +37,33 @@ def curve(
     method: str,
     weights: str,
     steps: int,
-    rate: float,
+    rate: float | None,
     searching: bool = False,
     task: str = "trec",
-    model: str = SMALL,
+    model: str = MODEL,
 ) -> Result:
-    """The accuracy along one run, or when `searching` only at its end, on rows held out of the training rows."""
+    """The scores along one run, or when `searching` only at its end, on rows held out of the training rows.
+
+    Without a rate it is `estimator="qrge2"` with all its defaults.
+    """
     set_seed(0)
-    job = job_for(task, model, weights=weights, seed=0)
+    job = job_for(task, model, weights="int8" if method in RIVALS else weights, seed=0)
     if searching:
         hold_out(job, min(SEARCH_ROWS, len(job.train_rows) // 2))
     marks, points = {steps} if searching else {steps * point // POINTS for point in range(POINTS + 1)}, []
+    batch = job.scorer.collate(job.held_out_rows)
 
+    @torch.no_grad()
     def note(step: int, tuned: Any) -> None:
         if step in marks:
-            points.append((step, scores(job, tuned, job.held_out_rows)["accuracy"]))
+            accuracy = scores(job, tuned, job.held_out_rows)["accuracy"]
+            points.append(Point(step, accuracy, float(job.scorer.loss(tuned, on_device(batch, tuned)))))
 
-    if method == "ste":
-        (tuned, step), done = straight_through(model, weights, device, rate), iter(range(1, steps + 1))
+    if method in RIVALS:
+        (tuned, step), done = RIVALS[method](model, weights, device, rate), iter(range(1, steps + 1))
         note(0, tuned)
         take_steps(lambda *arguments: (step(*arguments), note(next(done), tuned))[0], job, steps)
-        return {"curve": points, "accuracy": points[-1][1], "diverged": False}
+        return {"curve": points}
 
     class Noting(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -52,51 +71,67 @@ def curve(
 
         on_train_begin = on_step_end
 
+    rule = {"estimator": RULES[method](normalized=False), "pending_rank": 0} if rate else {"estimator": "qrge2"}
     with tempfile.TemporaryDirectory() as folder:
-        rule = {"estimator": RULES[method](normalized=False), "pending_rank": 0, "learning_rate": rate}
-        trainer = job.trainer(job.load(), job.config(folder, max_steps=steps, save_strategy="no", **rule), [Noting()])
+        config = job.config(folder, max_steps=steps, learning_rate=rate, save_strategy="no", **rule)
+        trainer = job.trainer(job.load(), config, [Noting()])
         try:
             trainer.train()
         except DivergenceError:
             marks.add(trainer.state.global_step)
             note(trainer.state.global_step, trainer.model)
-    return {"curve": points, "accuracy": points[-1][1], "diverged": trainer.state.global_step < steps}
+    return {"curve": points}
 
 
 def best_rate(suite: Suite, method: str, weights: str, steps: int) -> float:
-    def accuracies(rates: list[float]) -> dict[float, float]:
-        run = {"method": method, "weights": weights, "steps": max(1, int(steps * SEARCH_SHARE)), "searching": True}
-        runs = suite.run_all("long_runs.curve", [run | {"rate": rate} for rate in rates])
-        return {rate: 0 if run["diverged"] else run["accuracy"] for rate, run in zip(rates, runs, strict=True)}
+    """Walks from the first rate in half decades, for as long as the loss at the end of a shorter run falls."""
+    run = {"method": method, "weights": weights, "steps": max(1, int(steps * SEARCH_SHARE)), "searching": True}
+    losses: dict[int, float] = {}
 
-    found = accuracies(list(RATES[method]))
-    for _ in range(FURTHER_RATES):
-        if (best := max(found, key=found.__getitem__)) in (min(found), max(found)):
-            found |= accuracies([float(f"{best * (10 if best == max(found) else 0.1):.0e}")])
-    return max(found, key=found.__getitem__)
+    def rate(place: int) -> float:
+        return float(f"{FIRST_RATES[method] * 10 ** (place / 2):.0e}")
+
+    best = 0
+    while len(losses) < MOST_RATES and (untried := [at for at in (best, best - 1, best + 1) if at not in losses]):
+        end = Point(*suite.run("long_runs.curve", rate=rate(untried[0]), **run)["curve"][-1])
+        losses[untried[0]] = end.loss if end.step == run["steps"] and math.isfinite(end.loss) else math.inf
+        best = min(losses, key=losses.__getitem__)
+    return rate(best)
 
 
 def compare(suite: Suite, steps: int) -> None:
-    curves: dict[str, dict[str, Result]] = {"int8": {}, "int4": {}}
-    print_header(f"TREC, {steps} steps", *curves)
-    for method in RATES:
-        cells = []
-        for weights, runs in curves.items():
-            rate = best_rate(suite, method, weights, steps)
-            run = runs[method] = suite.run("long_runs.curve", method=method, weights=weights, steps=steps, rate=rate)
-            cells.append(f"{summary([run], 'accuracy')} at {rate:g}" + ", diverged" * run["diverged"])
-        print_row(method, *cells)
-    plot(curves, suite.options.results / "long_runs.png")
+    cells = [(method, weights) for weights in GRIDS for method in (*RULES, "ste", "default")] + [("float", "float32")]
+
+    def measure(cell: tuple[str, str]) -> tuple[float | None, list[Point]]:
+        method, weights = cell
+        rate = best_rate(suite, method, weights, steps) if method in FIRST_RATES else None
+        run = suite.run("long_runs.curve", method=method, weights=weights, steps=steps, rate=rate)
+        return rate, [Point(*point) for point in run["curve"]]
+
+    with ThreadPoolExecutor(suite.options.jobs) as pool:
+        found = dict(zip(cells, pool.map(measure, cells), strict=True))
+    print_header(f"TREC, {steps} steps", "weights", "rate", "accuracy", "loss")
+    for (method, weights), (rate, (first, *_, last)) in found.items():
+        name = NAMES.get(method, method) + f", diverged at step {last.step}" * (last.step < steps)
+        changes = f"{100 * first.accuracy:.1f} to {100 * last.accuracy:.1f}", f"{first.loss:.2f} to {last.loss:.2f}"
+        print_row(name, weights, f"{rate:.0e}" if rate else "its own", *changes)
+    plot({cell: points for cell, (_, points) in found.items()}, suite.options.results / "long_runs.png")
 
 
-def plot(curves: dict[str, dict[str, Result]], path: Path) -> None:
-    figure = Figure(figsize=(5 * len(curves), 4), layout="constrained")
-    panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
-    for axes, (weights, runs) in zip(panels, curves.items(), strict=True):
-        for method, run in runs.items():
-            axes.plot(*zip(*run["curve"], strict=True), marker=".", label=method)
-        axes.set(title=weights, xlabel="step", ylim=(0, 1))
-    panels[0].set_ylabel("validation accuracy")
-    panels[0].legend(frameon=False)
-    figure.savefig(path, dpi=110)
+def plot(curves: dict[tuple[str, str], list[Point]], path: Path) -> None:
+    """A column for each grid. A run on float weights is drawn in all of them."""
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    panels = figure.subplots(2, len(GRIDS), sharex=True, sharey="row")
+    for grid, (above, below) in zip(GRIDS, panels.T, strict=True):
+        for (method, weights), points in curves.items():
+            if weights == grid or weights not in GRIDS:
+                steps, accuracies, losses = zip(*points, strict=True)
+                above.plot(steps, accuracies, marker=".", label=NAMES.get(method, method))
+                below.plot(steps, losses, marker=".")
+        above.set(title=grid, ylim=(0, 1))
+        below.set(xlabel="step", ylim=(0, None))
+    for axes, label in zip(panels[:, 0], ("validation accuracy", "validation loss"), strict=True):
+        axes.set_ylabel(label)
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    figure.savefig(path, dpi=100)
     print(f"\nThe curves are in {path}")

@@ -9,6 +9,8 @@ from optimum import quanto
 from torch import Tensor
 
 from hf_quzo import load_model
+from hf_quzo.estimators.qrge import RELATIVE_PERTURBATION
+from hf_quzo.estimators.selection import weight_size
 from hf_quzo.modeling.structure import block_layers
 
 Loss = Callable[[Any], Tensor]
@@ -61,4 +63,23 @@ def straight_through(name: str, weights: str, device: str, rate: float = 1e-4) -
     return model, _adamw(model, rate)
 
 
-RIVALS: dict[str, Callable[..., tuple[Any, Stepper]]] = {"lora": lora, "ste": straight_through}
+def float_mezo(name: str, weights: str, device: str, rate: float = 1e-6) -> tuple[Any, Stepper]:
+    """MeZO on float weights: the paper's rule with nothing rounded, in the same layers and with the same ε."""
+    model = load_model(name, "none", dtype=weights).to(device).requires_grad_(False)
+    matrices = [layer.weight for layer in block_layers(model).values()]
+    epsilon = RELATIVE_PERTURBATION * weight_size(model)
+
+    def step(loss: Loss, share: float) -> None:
+        directions = [torch.randn_like(matrix) for matrix in matrices]
+
+        def move(size: float) -> Any:
+            torch._foreach_add_(matrices, directions, alpha=size)
+            return model
+
+        slope = float(loss(move(epsilon)) - loss(move(-2 * epsilon))) / (2 * epsilon)
+        move(epsilon - rate * share * slope)
+
+    return model, step
+
+
+RIVALS: dict[str, Callable[..., tuple[Any, Stepper]]] = {"lora": lora, "ste": straight_through, "float": float_mezo}

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from types import SimpleNamespace
 
 import pytest
 from processes import ROOT
@@ -43,7 +44,27 @@ def test_the_check_for_a_gpu_times_each_method(method, benchmark, tmp_path):
 
 def test_the_long_runs_give_curves_and_a_plot(benchmark, tmp_path):
     long_runs, base = benchmark("long_runs"), save_tiny("llama", tmp_path / "base")
-    runs = {name: long_runs.curve("cpu", name, "int8", 10, 1e-4, task="sst2", model=base) for name in ("qrge2", "ste")}
-    assert [[step for step, _ in run["curve"]] for run in runs.values()] == [list(range(11))] * 2
-    long_runs.plot({"int8": runs}, tmp_path / "curves.png")
+    rates = {("qrge2", "int8"): 1e-4, ("ste", "int4"): 1e-4, ("float", "float32"): 1e-4, ("default", "int8"): None}
+    runs = {
+        cell: long_runs.curve("cpu", *cell, 10, rate, task="sst2", model=base)["curve"] for cell, rate in rates.items()
+    }
+    assert [[point.step for point in points] for points in runs.values()] == [list(range(11))] * 4
+    assert all(points[0].loss != points[-1].loss for points in runs.values())
+    long_runs.plot(runs, tmp_path / "curves.png")
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("losses", "best"),
+    [
+        ({3e-7: 3, 1e-6: 1, 3e-6: 2}, 1e-6),
+        ({3e-7: 4, 1e-6: 3, 3e-6: 2, 1e-5: 1}, 1e-5),
+        ({1e-7: 2, 3e-7: 1, 1e-6: float("nan")}, 3e-7),
+    ],
+)
+def test_the_long_runs_search_their_rates_on_training_rows(losses, best, benchmark):
+    def run(_function, rate, steps, searching, **_):
+        assert searching
+        return {"curve": [(steps, 0, losses[rate])]}
+
+    assert benchmark("long_runs").best_rate(SimpleNamespace(run=run), "qrge2", "int8", 100) == best
