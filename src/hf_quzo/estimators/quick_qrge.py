@@ -25,7 +25,7 @@ from hf_quzo.modeling.structure import has_adapter, without_peft
 DEPTH = 0.4  # the upper share of the blocks that is tuned
 RANK = 32
 # Lengths relative to a token's residual stream, at the default perturbation_scale and learning_rate of 1%.
-PERTURBATION, STEP = 0.04, 0.1
+PERTURBATION, STEP = 0.04, 0.07
 LARGEST_GAIN = 12.0  # see `_boosts`
 GUESS_MEMORY, GUESS_DAMPING = 0.97, 0.2  # see `_guess_weights`
 

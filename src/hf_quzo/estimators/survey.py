@@ -17,7 +17,7 @@ from hf_quzo.quant.randomness import Stream
 
 TOKENS, TOKENS_A_BATCH = 256, 64
 GRADIENT_ENERGY, MOST_OUTPUTS = 0.99, 32
-QUIET_DAMPING = 0.3
+QUIET_DAMPING = 0.03
 LEAST_SPREAD = 0.02  # of the strongest direction's, so that whitening does not blow up one that the sample lacks
 
 
