@@ -1,8 +1,8 @@
-"""CBP-Tuning on a task that stage 1 never saw, in each of three domains, as balanced accuracy on validation rows."""
+"""CBP-Tuning on a task that stage 1 never saw, in three domains, as balanced accuracy on validation rows."""
 
 from typing import NamedTuple
 
-from harness import SEEDS, Suite, print_header, print_row, summary
+from harness import SEEDS, SMALL, Suite, print_header, print_row, summary
 
 
 class Domain(NamedTuple):
@@ -10,10 +10,11 @@ class Domain(NamedTuple):
     steps: int
     held_out: str
     has_classes: bool
+    model: str = SMALL
 
 
 class Trial(NamedTuple):
-    """A row of the table, with the number of seeds for each way. BBT costs eight times as much as a deep prompt."""
+    """A row of the table, with the number of seeds for each way. BBT costs up to 15 times as much as a deep prompt."""
 
     domain: str
     budget: int
@@ -23,17 +24,21 @@ class Trial(NamedTuple):
     public: int = 0
 
 
+LARGER = "HuggingFaceTB/SmolLM2-360M"
 DOMAINS = {
     "financial": Domain(["fiqa_sa", "fomc"], 72, "financial_phrasebank", True),
-    "commonsense": Domain(["commonsense_qa", "arc_easy", "piqa"], 48, "copa", False),
-    "medical": Domain(["medmcqa", "mmlu_medical", "pubmedqa"], 48, "medical_questions_pairs", True),
+    "commonsense": Domain(["arc_easy", "piqa", "copa"], 100, "commonsense_qa", False),
+    "causes": Domain(["commonsense_qa", "arc_easy", "piqa"], 48, "copa", False),
+    "medical": Domain(["medmcqa", "mmlu_medical", "pubmedqa"], 48, "medical_questions_pairs", True, LARGER),
 }
 PUBLIC_TEXTS = {"financial": "fiqa_sa"}
 TRIALS = [
-    Trial("financial", 600, 32, public=1),
+    Trial("financial", 600, 32, bbt=1, public=SEEDS),
     Trial("financial", 100, 16, bbt=2),
+    Trial("commonsense", 600, 32),
+    Trial("commonsense", 100, 16, bbt=1),
+    Trial("causes", 100, 16, tuned=2, bbt=1),
     Trial("medical", 600, 32, tuned=1),
-    Trial("commonsense", 100, 16, tuned=2, bbt=1),
 ]
 WAYS = ("zero-shot, which is z0", "calibration alone", "tuned", "`--public_data`", "BBT")
 
@@ -42,8 +47,10 @@ def measure(suite: Suite, trial: Trial) -> list[list[float]]:
     """Each way's score for each of its seeds."""
     domain, home = DOMAINS[trial.domain], suite.options.results / f"cbp-{trial.domain}"
     ours = {"generator": str(home / "generator"), "task": domain.held_out}
-    bbt, budget = ours | {"generator": None}, {"budget": trial.budget, "batch_size": trial.batch_size}
-    suite.run("prompting.stage_one", tasks=domain.tasks, folder=ours["generator"], max_steps=domain.steps)
+    bbt = {"model": domain.model, "task": domain.held_out}
+    budget = {"budget": trial.budget, "batch_size": trial.batch_size}
+    stage_one = {"model": domain.model, "tasks": domain.tasks, "max_steps": domain.steps}
+    suite.run("prompting.stage_one", folder=ours["generator"], **stage_one)
 
     def folders(way: str, seeds: int) -> list[str]:
         return [str(home / f"{way}-{trial.budget}-{seed}") for seed in range(seeds)]

@@ -8,10 +8,9 @@ import long_runs
 from accuracy import ALPACA, REASONING
 from harness import Suite, print_header, print_row, summary
 
-BITS, GRIDS = (8, 4, 2), {"float8": {"weights": "float8"}, "int8": {}, "int4": {"weights": "int4"}}
-DIRECTION_STEPS, GRADIENT_STEPS = 60, 20
+BITS, DIRECTION_STEPS = (8, 4, 2), 60
 ONE_DIRECTION = {"target_modules": "all-linear"}  # for the batch, in every layer
-QUICK_STEPS = {"trec": 500, "sst2": 120}
+QUICK_STEPS = {"trec": 400, "sst2": 200}
 
 
 def main() -> None:
@@ -42,15 +41,6 @@ def main() -> None:
             moments = suite.run("passes.direction_moments", method=method, bits=BITS)
             print_row("its stretch, and correlation", *(f"{a:.2f}, {b:.2f}" for a, b in moments.values()))
         trec("`mezo`, whose directions are float", "mezo", DIRECTION_STEPS, [{}])
-    if suite.wants("straight-through"):
-        print_header("TREC", *GRIDS)
-        for name, method, steps in [
-            ("straight-through", "ste", GRADIENT_STEPS),
-            ("`probe`", "probe", GRADIENT_STEPS),
-            ("`qrge2`", "qrge2", DIRECTION_STEPS),
-        ]:
-            bits = {"perturbation_bits": 4} | ONE_DIRECTION if method == "qrge2" else {}
-            trec(f"{name}, {steps} steps", method, steps, [bits | grid for grid in GRIDS.values()])
     if suite.wants("long runs"):
         long_runs.compare(suite, own.steps)
     if suite.wants("zero-shot"):

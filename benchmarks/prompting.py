@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from bbt import bbt_provider
-from harness import SMALL, Result
+from harness import Result
 from sklearn.metrics import balanced_accuracy_score
 from transformers import AutoTokenizer
 from tuning import recipe
@@ -34,24 +34,31 @@ def examples_of(task: str, split: str) -> tuple[list[Example], bool]:
     return inferred.examples(table_of(task, split).rows)[0], isinstance(inferred, Classification)
 
 
-def provider_for(device: str, generator: str | None, seed: int) -> Provider:
-    """Without a generator, it is BBT's."""
+def provider_for(device: str, generator: str | None, model: str | None, seed: int) -> Provider:
+    """Of a generator, or else BBT's for a model."""
     if generator:
         return Provider.open(generator)
-    return bbt_provider(load_model(SMALL).to(device), AutoTokenizer.from_pretrained(SMALL), seed)
+    return bbt_provider(load_model(model).to(device), AutoTokenizer.from_pretrained(model), seed)
 
 
-def stage_one(device: str, tasks: list[str], folder: str, **options: Any) -> Result:
+def stage_one(device: str, model: str, tasks: list[str], folder: str, **options: Any) -> Result:
     data = [(table_of(task, "train").rows, TaskOptions(**recipe(task))) for task in tasks]
-    start, found = time.process_time(), pretrain(SMALL, data, folder, overwrite=True, quiet=True, **options)
+    start, found = time.process_time(), pretrain(model, data, folder, overwrite=True, quiet=True, **options)
     return found | {"seconds": time.process_time() - start}
 
 
 def stage_two(
-    device: str, generator: str | None, task: str, folder: str, seed: int, public: str | None = None, **settings: Any
+    device: str,
+    task: str,
+    folder: str,
+    seed: int,
+    generator: str | None = None,
+    model: str | None = None,
+    public: str | None = None,
+    **settings: Any,
 ) -> Result:
     """`public` names the task whose texts stand in for the private ones."""
-    provider = provider_for(device, generator, seed)
+    provider = provider_for(device, generator, model, seed)
     if public:
         texts = [{"sentence": row["sentence"]} for row in table_of(public, "train").rows[:PUBLIC_ROWS]]
         settings |= {"public_data": texts, "local_steps": LOCAL_STEPS}
@@ -74,9 +81,16 @@ def calibration_alone(device: str, generator: str, task: str, folders: list[str]
     return {}
 
 
-def validated(device: str, generator: str | None, task: str, folders: list[str | None], seed: int = 0) -> Result:
+def validated(
+    device: str,
+    task: str,
+    folders: list[str | None],
+    generator: str | None = None,
+    model: str | None = None,
+    seed: int = 0,
+) -> Result:
     """The balanced accuracy of each folder's vector and calibration, where None is z0. They share the requests."""
-    requests, examples = Requests(provider_for(device, generator, seed)), examples_of(task, "validation")[0]
+    requests, examples = Requests(provider_for(device, generator, model, seed)), examples_of(task, "validation")[0]
     examples, info = examples[:SCORED_ROWS], requests.info
     stored = [load_calibrated(folder, info["fingerprint"]) if folder else (info["z0"], None) for folder in folders]
     tables, golds = requests.scores_under([z for z, _ in stored], examples), [example.gold for example in examples]

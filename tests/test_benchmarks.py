@@ -44,7 +44,7 @@ def test_the_check_for_a_gpu_times_each_method(method, benchmark, tmp_path):
 
 def test_the_long_runs_give_curves_and_a_plot(benchmark, tmp_path):
     long_runs, base = benchmark("long_runs"), save_tiny("llama", tmp_path / "base")
-    rates = {("qrge2", "int8"): 1e-4, ("ste", "int4"): 1e-4, ("float", "float32"): 1e-4, ("default", "int8"): None}
+    rates = {("qrge2", "int8"): 1e-4, ("ste", "int8"): 1e-4, ("float", "float32"): 1e-4, ("default", "int8"): None}
     runs = {
         cell: long_runs.curve("cpu", *cell, 10, rate, task="sst2", model=base)["curve"] for cell, rate in rates.items()
     }
