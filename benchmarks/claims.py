@@ -4,31 +4,38 @@ import argparse
 import sys
 from typing import Any
 
-import long_runs
 from accuracy import ALPACA, REASONING
+from beside_lora import ON_INT8
 from harness import Suite, print_header, print_row, summary
+from long_runs import GRIDS, STEPS, compare
 
 BITS, DIRECTION_STEPS = (8, 4, 2), 60
 ONE_DIRECTION = {"target_modules": "all-linear"}  # for the batch, in every layer
 QUICK_STEPS = {"trec": 400, "sst2": 200}
 
 
+def quick_beside_lora(suite: Suite) -> None:
+    print_header("task", "the best LoRA", "`qrge2`'s steps", "on int8, and its time over LoRA's", "on int4")
+    for contest in (contest for contest in ON_INT8 if contest.task in QUICK_STEPS):
+        steps = QUICK_STEPS[contest.task]
+        calls = [contest.best_lora(suite), *({"method": "qrge2", "steps": steps, "weights": grid} for grid in GRIDS)]
+        lora, *ours = suite.run_all("tuning.tune", [{"task": contest.task, **call} for call in calls])
+        cells = (f"{summary([run], 'accuracy')}, {run['seconds'] / lora['seconds']:.1f}" for run in ours)
+        print_row(contest.name, contest.cell([lora]), steps, *cells)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--steps", type=int, default=long_runs.STEPS)
+    parser.add_argument("--steps", type=int, default=STEPS)
     own, sys.argv[1:] = parser.parse_known_args()
-    suite = Suite(f"{__doc__} --steps N sets the length of the long runs ({long_runs.STEPS}).")
+    suite = Suite(f"{__doc__} --steps N sets the length of the long runs ({STEPS}).")
 
     def trec(name: str, method: str, steps: int, variants: list[dict[str, Any]]) -> None:
         cells = (suite.run_seeds("tuning.tune", task="trec", method=method, steps=steps, **how) for how in variants)
         print_row(name, *(summary(runs, "accuracy") for runs in cells))
 
     if suite.wants("default"):
-        print_header("`qrge2`", "steps", "int8", "int4")
-        for task, steps in QUICK_STEPS.items():
-            calls = [{"task": task, "method": "qrge2", "steps": steps, "weights": grid} for grid in ("int8", "int4")]
-            runs = suite.run_all("tuning.tune", calls)
-            print_row(task, steps, *(f"{summary([run], 'accuracy')} in {run['seconds']:.0f} s" for run in runs))
+        quick_beside_lora(suite)
     if suite.wants("reward"):
         run = suite.run("reward.tune")
         print_header("snips_json", *run["before"])
@@ -42,7 +49,7 @@ def main() -> None:
             print_row("its stretch, and correlation", *(f"{a:.2f}, {b:.2f}" for a, b in moments.values()))
         trec("`mezo`, whose directions are float", "mezo", DIRECTION_STEPS, [{}])
     if suite.wants("long runs"):
-        long_runs.compare(suite, own.steps)
+        compare(suite, own.steps)
     if suite.wants("zero-shot"):
         print_header(f"zero-shot, first {REASONING['rows']} rows", "ARC-Easy", "PIQA")
         tasks, rows = REASONING["also"], REASONING["rows"]

@@ -68,3 +68,20 @@ def test_the_long_runs_search_their_rates_on_training_rows(losses, best, benchma
         return {"curve": [(steps, 0, losses[rate])]}
 
     assert benchmark("long_runs").best_rate(SimpleNamespace(run=run), "qrge2", "int8", 100) == best
+
+
+def test_bbt_takes_the_step_size_that_did_best_on_training_rows_at_the_small_budget(benchmark, tmp_path):
+    held_out, scored = {1.0: 0.5, 0.3: 0.7, 3.0: 0.6}, []
+
+    def answer(function, call):
+        if function == "prompting.validated":
+            scored.extend(call["folders"])
+            return {"scores": [0.4 + 0.2 * call["seed"]]}
+        return {"metric": "accuracy", "after": {"accuracy": held_out[call["step_size"]] * (call["budget"] == 100)}}
+
+    def run_all(function, calls):
+        return [answer(function, call) for call in calls]
+
+    cbp, suite = benchmark("cbp"), SimpleNamespace(options=SimpleNamespace(results=tmp_path), run_all=run_all)
+    assert cbp.with_bbt(suite, cbp.Trial("financial", 600, 32, bbt=2)) == "50.0 ± 10.0 (2), step size 0.3"
+    assert scored == [str(tmp_path / f"cbp-financial/bbt-0.3-600-{seed}") for seed in (0, 1)]
