@@ -11,17 +11,17 @@ from long_runs import GRIDS, STEPS, compare
 
 BITS, DIRECTION_STEPS = (8, 4, 2), 60
 ONE_DIRECTION = {"target_modules": "all-linear"}  # for the batch, in every layer
-QUICK_STEPS = {"trec": 400, "sst2": 200}
+QUICK_TASKS, QUICK_STEPS = ("trec", "sst2"), 400
 
 
 def quick_beside_lora(suite: Suite) -> None:
-    print_header("task", "the best LoRA", "`qrge2`'s steps", "on int8, and its time over LoRA's", "on int4")
-    for contest in (contest for contest in ON_INT8 if contest.task in QUICK_STEPS):
-        steps = QUICK_STEPS[contest.task]
-        calls = [contest.best_lora(suite), *({"method": "qrge2", "steps": steps, "weights": grid} for grid in GRIDS)]
-        lora, *ours = suite.run_all("tuning.tune", [{"task": contest.task, **call} for call in calls])
+    print_header("task", "the best LoRA", *(f"`qrge2` on {grid}, and its time over LoRA's" for grid in GRIDS))
+    quick = [{"method": "qrge2", "steps": QUICK_STEPS, "weights": grid} for grid in GRIDS]
+    for contest in (contest for contest in ON_INT8 if contest.task in QUICK_TASKS):
+        calls = [{"task": contest.task, **call} for call in (contest.best_lora(suite), *quick)]
+        lora, *ours = suite.run_all("tuning.tune", calls)
         cells = (f"{summary([run], 'accuracy')}, {run['seconds'] / lora['seconds']:.1f}" for run in ours)
-        print_row(contest.name, contest.cell([lora]), steps, *cells)
+        print_row(contest.name, contest.cell([lora]), *cells)
 
 
 def main() -> None:
