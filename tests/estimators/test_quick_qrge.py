@@ -122,9 +122,9 @@ def test_rows_that_do_not_add_up_to_the_loss_are_not_used():
 
 @pytest.mark.parametrize("arch", ["llama", "gpt2", "roberta"])
 def test_it_learns_far_more_than_the_papers_rule_in_as_many_steps(arch, tmp_path):
-    run = {"estimator": "qrge2", "max_steps": 20}
+    run = {"estimator": "qrge2", "max_steps": 40}
     quick, papers = (gain(trainer_for(tmp_path, arch, **run, pending_rank=rank)) for rank in (None, 0))
-    assert quick > max(2 * papers, 0.3)
+    assert quick > max(2 * papers, 0.7)
 
 
 def test_a_batch_without_labels_does_no_harm(tmp_path):
