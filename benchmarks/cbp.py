@@ -11,6 +11,7 @@ class Domain(NamedTuple):
     held_out: str
     has_classes: bool
     model: str = SMALL
+    bbt_step_sizes: tuple[float, ...] = (1.0,)  # its paper's, and more where our own settings were chosen
 
 
 class Trial(NamedTuple):
@@ -26,7 +27,7 @@ class Trial(NamedTuple):
 
 LARGER = "HuggingFaceTB/SmolLM2-1.7B"
 DOMAINS = {
-    "financial": Domain(["fiqa_sa", "fomc"], 72, "financial_phrasebank", True),
+    "financial": Domain(["fiqa_sa", "fomc"], 72, "financial_phrasebank", True, SMALL, (1.0, 0.3, 3.0)),
     "commonsense": Domain(["arc_easy", "piqa", "copa"], 100, "commonsense_qa", False),
     "causes": Domain(["commonsense_qa", "arc_easy", "piqa"], 48, "copa", False),
     "medical": Domain(["medmcqa", "mmlu_medical", "pubmedqa"], 48, "medical_questions_pairs", True, LARGER),
@@ -41,7 +42,6 @@ TRIALS = [
     Trial("causes", *SMALL_BUDGET, tuned=2, bbt=1),
     Trial("medical", *DEFAULT_BUDGET, tuned=1),
 ]
-BBT_STEP_SIZES = (1.0, 0.3, 3.0)  # its paper's first, which wins a tie
 WAYS = ("zero-shot, which is z0", "calibration alone", "tuned", "`--public_data`", "BBT")
 
 
@@ -83,7 +83,7 @@ def with_bbt(suite: Suite, trial: Trial) -> str:
         (found,) = search(Trial(trial.domain, *SMALL_BUDGET), step_size, 1).values()
         return found["after"][found["metric"]]
 
-    step_size, run = max(BBT_STEP_SIZES, key=merit), {"model": domain.model, "task": domain.held_out}
+    step_size, run = max(domain.bbt_step_sizes, key=merit), {"model": domain.model, "task": domain.held_out}
     places = search(trial, step_size, trial.bbt)
     scored = suite.run_all("prompting.validated", [run | {"folders": [at], "seed": i} for i, at in enumerate(places)])
     return f"{cell([result['scores'][0] for result in scored])}, step size {step_size:g}"

@@ -100,7 +100,8 @@ def best_rate(suite: Suite, method: str, weights: str, steps: int) -> float:
 
 
 def compare(suite: Suite, steps: int) -> None:
-    cells = [(method, weights) for weights in GRIDS for method in (*RULES, "ste", "default")] + [("float", "float32")]
+    cells = [(method, weights) for weights in GRIDS for method in (*RULES, "ste")]
+    cells += [("float", "float32"), *(("default", weights) for weights in GRIDS)]
 
     def measure(cell: tuple[str, str]) -> tuple[float | None, list[Point]]:
         method, weights = cell
