@@ -23,7 +23,7 @@ RULES = {"qrge2": QRGE2, "qrge1": QRGE1, "mezo": MeZO}
 GRIDS = ("int8", "int4")
 FIRST_RATES = dict.fromkeys((*RULES, "float"), 1e-6) | {"ste": 1e-4}
 MOST_RATES = 4
-NAMES = {"ste": "straight-through", "float": "MeZO on float32", "default": "the default qrge2"}
+NAMES = {"ste": "straight-through", "float": "MeZO on float32"}
 
 
 class Point(NamedTuple):
@@ -37,15 +37,12 @@ def curve(
     method: str,
     weights: str,
     steps: int,
-    rate: float | None,
+    rate: float,
     searching: bool = False,
     task: str = "trec",
     model: str = MODEL,
 ) -> Result:
-    """The scores along one run, or when `searching` only at its end, on rows held out of the training rows.
-
-    Without a rate it is `estimator="qrge2"` with all its defaults.
-    """
+    """The scores along one run, or when `searching` only at its end, on rows held out of the training rows."""
     set_seed(0)
     job = job_for(task, model, weights="int8" if method in RIVALS else weights, seed=0)
     if searching:
@@ -71,7 +68,7 @@ def curve(
 
         on_train_begin = on_step_end
 
-    rule = {"estimator": RULES[method](normalized=False), "pending_rank": 0} if rate else {"estimator": "qrge2"}
+    rule = {"estimator": RULES[method](normalized=False), "pending_rank": 0}
     with tempfile.TemporaryDirectory() as folder:
         config = job.config(folder, max_steps=steps, learning_rate=rate, save_strategy="no", **rule)
         trainer = job.trainer(job.load(), config, [Noting()])
@@ -100,12 +97,11 @@ def best_rate(suite: Suite, method: str, weights: str, steps: int) -> float:
 
 
 def compare(suite: Suite, steps: int) -> None:
-    cells = [(method, weights) for weights in GRIDS for method in (*RULES, "ste")]
-    cells += [("float", "float32"), *(("default", weights) for weights in GRIDS)]
+    cells = [(method, weights) for weights in GRIDS for method in (*RULES, "ste")] + [("float", "float32")]
 
-    def measure(cell: tuple[str, str]) -> tuple[float | None, list[Point]]:
+    def measure(cell: tuple[str, str]) -> tuple[float, list[Point]]:
         method, weights = cell
-        rate = best_rate(suite, method, weights, steps) if method in FIRST_RATES else None
+        rate = best_rate(suite, method, weights, steps)
         run = suite.run("long_runs.curve", method=method, weights=weights, steps=steps, rate=rate)
         return rate, [Point(*point) for point in run["curve"]]
 
@@ -115,7 +111,7 @@ def compare(suite: Suite, steps: int) -> None:
     for (method, weights), (rate, (first, *_, last)) in found.items():
         name = NAMES.get(method, method) + f", diverged at step {last.step}" * (last.step < steps)
         changes = f"{100 * first.accuracy:.1f} to {100 * last.accuracy:.1f}", f"{first.loss:.2f} to {last.loss:.2f}"
-        print_row(name, weights, f"{rate:.0e}" if rate else "its own", *changes)
+        print_row(name, weights, f"{rate:.0e}", *changes)
     plot({cell: points for cell, (_, points) in found.items()}, suite.options.results / "long_runs.png")
 
 
@@ -133,6 +129,6 @@ def plot(curves: dict[tuple[str, str], list[Point]], path: Path) -> None:
         below.set(xlabel="step", ylim=(0, None))
     for axes, label in zip(panels[:, 0], ("validation accuracy", "validation loss"), strict=True):
         axes.set_ylabel(label)
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=100)
     print(f"\nThe curves are in {path}")

@@ -44,11 +44,9 @@ def test_the_check_for_a_gpu_times_each_method(method, benchmark, tmp_path):
 
 def test_the_long_runs_give_curves_and_a_plot(benchmark, tmp_path):
     long_runs, base = benchmark("long_runs"), save_tiny("llama", tmp_path / "base")
-    rates = {("qrge2", "int8"): 1e-4, ("ste", "int8"): 1e-4, ("float", "float32"): 1e-4, ("default", "int8"): None}
-    runs = {
-        cell: long_runs.curve("cpu", *cell, 10, rate, task="sst2", model=base)["curve"] for cell, rate in rates.items()
-    }
-    assert [[point.step for point in points] for points in runs.values()] == [list(range(11))] * 4
+    cells = [("qrge2", "int8"), ("ste", "int8"), ("float", "float32")]
+    runs = {cell: long_runs.curve("cpu", *cell, 10, 1e-4, task="sst2", model=base)["curve"] for cell in cells}
+    assert [[point.step for point in points] for points in runs.values()] == [list(range(11))] * 3
     assert all(points[0].loss != points[-1].loss for points in runs.values())
     long_runs.plot(runs, tmp_path / "curves.png")
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
