@@ -126,9 +126,10 @@ def plot(curves: dict[tuple[str, str], list[Point]], path: Path) -> None:
                 above.plot(steps, accuracies, marker=".", label=NAMES.get(method, method))
                 below.plot(steps, losses, marker=".")
         above.set(title=grid, ylim=(0, 1))
-        below.set(xlabel="step", ylim=(0, None))
+        below.set(xlabel="step")
     for axes, label in zip(panels[:, 0], ("validation accuracy", "validation loss"), strict=True):
         axes.set_ylabel(label)
+        axes.set_ylim(bottom=0)
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=100)
     print(f"\nThe curves are in {path}")
