@@ -37,7 +37,7 @@ DEFAULT_BUDGET, SMALL_BUDGET = (600, 32), (100, 16)
 TRIALS = [
     Trial("financial", *DEFAULT_BUDGET, bbt=1, public=SEEDS),
     Trial("financial", *SMALL_BUDGET, bbt=2),
-    Trial("commonsense", *DEFAULT_BUDGET),
+    Trial("commonsense", *DEFAULT_BUDGET, tuned=1),
     Trial("commonsense", *SMALL_BUDGET, bbt=1),
     Trial("causes", *SMALL_BUDGET, tuned=2, bbt=1),
     Trial("medical", *DEFAULT_BUDGET, tuned=1),
