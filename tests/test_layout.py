@@ -35,7 +35,7 @@ def imports(part):
 def test_imports_run_one_way(part):
     names = list(imports(part))
     used = {found[1] for name in names if (found := re.match(r"hf_quzo\.(\w+)", name))}
-    assert used - {part, "errors", "_lazy", "_released", "storage", "repositories", "gguf_file"} <= BELOW[part]
+    assert used - {part, "errors", "_lazy", "storage", "repositories", "gguf_file"} <= BELOW[part]
     assert part == "quant" or not any(name.startswith("optimum") for name in names)
     assert part != "quant" or not any(name.startswith("transformers") for name in names)
 

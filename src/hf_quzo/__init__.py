@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from hf_quzo._lazy import lazy_getattr
 from hf_quzo._registration import register_with_transformers
-from hf_quzo._released import keep_released_paths
 from hf_quzo.errors import DivergenceError, QuZOError
 
 if TYPE_CHECKING:
@@ -53,5 +52,4 @@ def __dir__() -> list[str]:
     return __all__
 
 
-keep_released_paths(__name__)
 register_with_transformers()

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from hf_quzo._released import keep_released_paths
 from hf_quzo.cli.parsing import Parser, parse_options
 from hf_quzo.errors import QuZOError
 
@@ -78,6 +77,3 @@ def _one_line(error: BaseException) -> str:
     is_about_a_file = isinstance(error, OSError) and error.filename and error.strerror
     text = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and is_about_a_file else str(error)
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())
-
-
-keep_released_paths(__name__)

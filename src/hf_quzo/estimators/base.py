@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -75,15 +74,15 @@ class Settings:
     train_rows: int | None = None
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Step:
     """Which update this is, and which of its shards (micro-batches, over all processes) is being measured.
 
     Args:
         seed: The run's seed.
         index: The number of updates before this one.
-        shard: The shard that is being measured. `share` is another name for it.
-        num_shards: How many make up the step. `shares` is another name for it.
+        shard: The shard that is being measured.
+        num_shards: How many make up the step.
 
     Example:
         >>> Step(seed=0, index=3).stream("noise").signs((2, 4)).shape
@@ -92,16 +91,8 @@ class Step:
 
     seed: int
     index: int
-    shard: int
-    num_shards: int
-    share, shares = property(attrgetter("shard")), property(attrgetter("num_shards"))
-
-    def __init__(
-        self, seed: int, index: int, shard: int = 0, num_shards: int = 1, share: int | None = None, shares: int = 0
-    ) -> None:
-        vars(self).update(
-            seed=seed, index=index, shard=shard if share is None else share, num_shards=shares or num_shards
-        )
+    shard: int = 0
+    num_shards: int = 1
 
     def stream(self, *key: int | str, device: torch.device | str = "cpu") -> Stream:
         """The same random numbers for the same key, in every shard of this step."""

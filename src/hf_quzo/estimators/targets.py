@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_quzo._released import keep_released_paths
 from hf_quzo.quant import matmul
 from hf_quzo.quant.grids import GRIDS
 from hf_quzo.quant.layouts.base import Tally, add_to_codes
@@ -255,6 +254,3 @@ def store(parameter: nn.Parameter, value: Tensor, stream: Stream) -> None:
         steps = value / spacing
         value = (steps.floor() + round_integer(steps - steps.floor(), stream.uniform(value.shape))) * spacing
     parameter.data.copy_(value.where(value.isfinite(), parameter.data))
-
-
-keep_released_paths(__name__)

@@ -1,7 +1,5 @@
 """Integer weights: layouts, rounding, kernels and the layer. Nothing here knows transformers."""
 
-from hf_quzo._released import keep_released_paths
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
 
 __all__ = ["QuantLinear", "quantized_layers"]
-keep_released_paths(__name__)

@@ -3,7 +3,6 @@
 Nothing here imports torch. `hf_quzo.tasks.scorers` is the part that tokenizes examples and runs a model on them.
 """
 
-from hf_quzo._released import keep_released_paths
 from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.corpus import Corpus
 from hf_quzo.tasks.files import Table, read_splits, read_table, write_table
@@ -42,4 +41,3 @@ __all__ = [
     "take_shots",
     "write_table",
 ]
-keep_released_paths(__name__)

@@ -1,6 +1,5 @@
 """The `quzo` commands as functions, with the same names for their options. Each loads torch only when it must."""
 
-from hf_quzo._released import keep_released_paths
 from hf_quzo.workflow.predictor import Predictor
 from hf_quzo.workflow.run_chat import chat
 from hf_quzo.workflow.run_estimate import estimate
@@ -10,4 +9,3 @@ from hf_quzo.workflow.run_predict import predict
 from hf_quzo.workflow.run_train import train
 
 __all__ = ["Predictor", "chat", "estimate", "evaluate", "export", "predict", "train"]
-keep_released_paths(__name__)

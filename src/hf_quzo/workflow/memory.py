@@ -8,7 +8,6 @@ from typing import Any
 import psutil
 import torch
 
-from hf_quzo._released import keep_released_paths
 from hf_quzo.modeling.loading import default_dtype, skeleton
 from hf_quzo.modeling.recipes import plan_modules
 from hf_quzo.modeling.structure import block_layers, body_of
@@ -61,6 +60,3 @@ def peak_memory_bytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-keep_released_paths(__name__)

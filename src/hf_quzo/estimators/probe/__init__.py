@@ -3,9 +3,7 @@
 It reads in the order of docs/method.md: `config`, `token_choice`, `measure`, `update`, and then `estimator`.
 """
 
-from hf_quzo._released import keep_released_paths
 from hf_quzo.estimators.probe.config import ProbeConfig
 from hf_quzo.estimators.probe.estimator import Probe
 
 __all__ = ["Probe", "ProbeConfig"]
-keep_released_paths(__name__)
