@@ -4,7 +4,8 @@ import transformers as hf
 from tiny import IDS, tiny_model, tiny_tokenizer
 
 from hf_quzo import QuZOError
-from hf_quzo.blackbox import DeepPromptGenerator, PromptGenerator, Provider, branches, pretrain
+from hf_quzo.blackbox import DeepPromptGenerator, PromptGenerator, Provider, pretrain
+from hf_quzo.blackbox.provider import branches
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
 WINDOWED = SIZES | IDS | {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 6, "initializer_range": 0.2}

@@ -10,8 +10,8 @@ from tiny import save_tiny, tiny_tokenizer
 
 from hf_quzo import QuZOError, load_model
 from hf_quzo.blackbox import Provider, pretrain
-from hf_quzo.blackbox.deep import TASK_DISTANCE
-from hf_quzo.blackbox.made_tasks import families_of
+from hf_quzo.blackbox.provider.deep import TASK_DISTANCE
+from hf_quzo.blackbox.provider.synthetic_tasks import families_of
 from hf_quzo.tasks import Example, TaskOptions
 from hf_quzo.tasks.template import Prompt
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from hf_quzo.blackbox.calibration import Calibration, cross_calibrated
-from hf_quzo.blackbox.schedule import guided_population, schedule_for
-from hf_quzo.blackbox.search import Search
+from hf_quzo.blackbox.user.calibration import Calibration, cross_calibrated
+from hf_quzo.blackbox.user.schedule import guided_population, schedule_for
+from hf_quzo.blackbox.user.search import Search
 
 
 def accuracy_after_search(guided, calibrated=False, shift=0.0):

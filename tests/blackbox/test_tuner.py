@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from hf_quzo import QuZOError
 from hf_quzo.blackbox import BlackBoxClient, CBPConfig, CBPTuner, Limits, Provider, create_app, predict
-from hf_quzo.blackbox.requests import Requests
+from hf_quzo.blackbox.user.requests import Requests
 from hf_quzo.cli import main
 from hf_quzo.tasks import Example
 from hf_quzo.tasks.template import Prompt

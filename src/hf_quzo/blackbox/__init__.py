@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from hf_quzo._lazy import lazy_getattr
 
 if TYPE_CHECKING:
-    from hf_quzo.blackbox.client import BlackBoxClient
-    from hf_quzo.blackbox.generator import DeepPromptGenerator, PromptGenerator
-    from hf_quzo.blackbox.prediction import predict
-    from hf_quzo.blackbox.pretraining import pretrain
     from hf_quzo.blackbox.protocol import Limits
-    from hf_quzo.blackbox.provider import Provider
-    from hf_quzo.blackbox.serving import create_app, serve
-    from hf_quzo.blackbox.tuner import CBPConfig, CBPTuner
+    from hf_quzo.blackbox.provider.generator import DeepPromptGenerator, PromptGenerator
+    from hf_quzo.blackbox.provider.pretraining import pretrain
+    from hf_quzo.blackbox.provider.provider import Provider
+    from hf_quzo.blackbox.server.serving import create_app, serve
+    from hf_quzo.blackbox.user.client import BlackBoxClient
+    from hf_quzo.blackbox.user.prediction import predict
+    from hf_quzo.blackbox.user.tuner import CBPConfig, CBPTuner
 
 __all__ = [
     "BlackBoxClient",
@@ -31,13 +31,13 @@ __all__ = [
     "serve",
 ]
 _HOMES = {
-    "client": ("BlackBoxClient",),
-    "generator": ("DeepPromptGenerator", "PromptGenerator"),
-    "prediction": ("predict",),
-    "pretraining": ("pretrain",),
+    "user.client": ("BlackBoxClient",),
+    "provider.generator": ("DeepPromptGenerator", "PromptGenerator"),
+    "user.prediction": ("predict",),
+    "provider.pretraining": ("pretrain",),
     "protocol": ("Limits",),
-    "provider": ("Provider",),
-    "serving": ("create_app", "serve"),
-    "tuner": ("CBPConfig", "CBPTuner"),
+    "provider.provider": ("Provider",),
+    "server.serving": ("create_app", "serve"),
+    "user.tuner": ("CBPConfig", "CBPTuner"),
 }
 __getattr__ = lazy_getattr(__name__, _HOMES)

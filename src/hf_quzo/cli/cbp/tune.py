@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo import blackbox
-from hf_quzo.blackbox.tuner import AUDIT_FILE
+from hf_quzo.blackbox.user.tuner import AUDIT_FILE
 from hf_quzo.cli import cbp, flags
 from hf_quzo.cli.parsing import Parser
 

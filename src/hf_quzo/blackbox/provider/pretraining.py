@@ -10,13 +10,13 @@ from typing import Any
 
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
-from hf_quzo.blackbox.branches import can_branch
-from hf_quzo.blackbox.deep import Lesson
-from hf_quzo.blackbox.generator import LAYOUTS, RECORD_FILE
-from hf_quzo.blackbox.made_tasks import families_of
-from hf_quzo.blackbox.prompted import Tokens
 from hf_quzo.blackbox.protocol import Limits
-from hf_quzo.blackbox.provider import Provider
+from hf_quzo.blackbox.provider.branches import can_branch
+from hf_quzo.blackbox.provider.deep import Lesson
+from hf_quzo.blackbox.provider.generator import LAYOUTS, RECORD_FILE
+from hf_quzo.blackbox.provider.prompted import Tokens
+from hf_quzo.blackbox.provider.provider import Provider
+from hf_quzo.blackbox.provider.synthetic_tasks import families_of
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import QRGE2, Target
 from hf_quzo.estimators.targets import FloatTarget

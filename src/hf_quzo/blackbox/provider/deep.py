@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_quzo.blackbox.branches import Branch, run_branches
-from hf_quzo.blackbox.prompted import PromptedModel, Tokens, choice_loss
+from hf_quzo.blackbox.provider.branches import Branch, run_branches
+from hf_quzo.blackbox.provider.prompted import PromptedModel, Tokens, choice_loss
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.log_probs import hidden_and_head
 

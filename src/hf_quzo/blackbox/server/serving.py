@@ -32,8 +32,8 @@ def create_app(
     token = api_token(token)
     if not all(map(importlib.util.find_spec, ("fastapi", "limits", "uvicorn"))):
         raise QuZOError('Serving needs the server extra. In a clone of hf_quzo, run: pip install ".[server]"')
-    from hf_quzo.blackbox.api import build_app
-    from hf_quzo.blackbox.provider import Provider
+    from hf_quzo.blackbox.provider.provider import Provider
+    from hf_quzo.blackbox.server.api import build_app
 
     return build_app(generator if isinstance(generator, Provider) else Provider.open(generator, model, limits), token)
 

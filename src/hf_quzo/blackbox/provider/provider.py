@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from hf_quzo.blackbox.deep import DeepPromptedModel
-from hf_quzo.blackbox.generator import PromptGenerator
-from hf_quzo.blackbox.prompted import PromptedModel, Tokens
 from hf_quzo.blackbox.protocol import DECIMALS, LARGEST_VALUE, VERSION, Input, Limits, Refused, Scores, Vector
+from hf_quzo.blackbox.provider.deep import DeepPromptedModel
+from hf_quzo.blackbox.provider.generator import PromptGenerator
+from hf_quzo.blackbox.provider.prompted import PromptedModel, Tokens
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling.adapters import fingerprint
 from hf_quzo.tasks.scorers.encoding import Encoder

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hf_quzo.blackbox.calibration import Calibration
 from hf_quzo.blackbox.protocol import Vector
+from hf_quzo.blackbox.user.calibration import Calibration
 from hf_quzo.errors import QuZOError, check_format_version
 from hf_quzo.storage import writing_file
 

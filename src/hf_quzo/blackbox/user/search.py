@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_quzo.blackbox.calibration import BIAS_PRICE, SCALE_PRICE
-from hf_quzo.blackbox.losses import cross_entropy, effective_rows, minimised
 from hf_quzo.blackbox.protocol import DECIMALS, LARGEST_VALUE, Vector
+from hf_quzo.blackbox.user.calibration import BIAS_PRICE, SCALE_PRICE
+from hf_quzo.blackbox.user.losses import cross_entropy, effective_rows, minimised
 
 SCORE_SPREAD = 0.15  # nats by which a step should move the scores: well above their noise, and still nearly linear
 CENTRE_WEIGHT = 4  # in members: about the variance of a step's effect over that of int8 activations' noise

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_quzo.blackbox.calibration import Calibration, cross_calibrated
-from hf_quzo.blackbox.losses import cross_entropy
+from hf_quzo.blackbox.user.calibration import Calibration, cross_calibrated
+from hf_quzo.blackbox.user.losses import cross_entropy
 
 
 class Judged(NamedTuple):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hf_quzo.blackbox.losses import cross_entropy, effective_rows, minimised
+from hf_quzo.blackbox.user.losses import cross_entropy, effective_rows, minimised
 from hf_quzo.errors import QuZOError
 
 FOLDS = 8

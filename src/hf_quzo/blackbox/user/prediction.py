@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from hf_quzo.blackbox.protocol import Backend
-from hf_quzo.blackbox.requests import Requests
-from hf_quzo.blackbox.vectors import load_calibrated
+from hf_quzo.blackbox.user.requests import Requests
+from hf_quzo.blackbox.user.vectors import load_calibrated
 from hf_quzo.storage import recover
 from hf_quzo.tasks import Example, UnusableRow, load_task
 from hf_quzo.tasks.files import Source

@@ -12,9 +12,9 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field
 
-from hf_quzo.blackbox.gate import Gate
 from hf_quzo.blackbox.protocol import VERSION, Input, Refused
-from hf_quzo.blackbox.provider import Provider, in_order
+from hf_quzo.blackbox.provider.provider import Provider, in_order
+from hf_quzo.blackbox.server.gate import Gate
 
 Result = TypeVar("Result")
 Text = Annotated[str, Field(min_length=1)]

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from hf_quzo.blackbox import public
-from hf_quzo.blackbox.calibration import Calibration
-from hf_quzo.blackbox.choice import Judge, verdict
 from hf_quzo.blackbox.protocol import Backend, Limits, Vector
-from hf_quzo.blackbox.requests import Requests, as_input, check_has_candidates
-from hf_quzo.blackbox.schedule import CMA_POPULATION, SMALLEST_POPULATION, guided_population, schedule_for
-from hf_quzo.blackbox.search import Search
-from hf_quzo.blackbox.vectors import VECTOR_FILE, save_vector
+from hf_quzo.blackbox.user import public
+from hf_quzo.blackbox.user.calibration import Calibration
+from hf_quzo.blackbox.user.choice import Judge, verdict
+from hf_quzo.blackbox.user.requests import Requests, as_input, check_has_candidates
+from hf_quzo.blackbox.user.schedule import CMA_POPULATION, SMALLEST_POPULATION, guided_population, schedule_for
+from hf_quzo.blackbox.user.search import Search
+from hf_quzo.blackbox.user.vectors import VECTOR_FILE, save_vector
 from hf_quzo.errors import QuZOError
 from hf_quzo.storage import locked, recover, refuse_inputs, write_json, writing_folder
 from hf_quzo.tasks import Classification, Example, infer_task, read_splits, save_task
