@@ -106,6 +106,7 @@ def test_llama_cpp_computes_what_we_do_on_a_mix_of_types_and_so_does_the_origina
         "Q5_0",
         "Q5_1",
         "Q4_0",
+        "Q3_K",
     }
     trained(tmp_path / "run", model=mixed, max_steps=2).save_model()
     with serving(tmp_path / "run/model.gguf") as ask:

@@ -5,13 +5,14 @@ import torch
 from tiny import logits_of, tiny_model
 
 from hf_quzo import QuZOError, quantize
-from hf_quzo.quant import cpu_kernel, matmul, quantized_layers
+from hf_quzo.quant import matmul, quantized_layers
 from hf_quzo.quant.grids import GRIDS
-from hf_quzo.quant.layouts.quanto import Codes
+from hf_quzo.quant.kernels import cpu, select
+from hf_quzo.quant.layouts.quanto import Codes, kernel_for
 from hf_quzo.quant.randomness import Stream
 
 
-@pytest.mark.parametrize("variant", cpu_kernel.variants())
+@pytest.mark.parametrize("variant", cpu.variants())
 @pytest.mark.parametrize("grid", ["int8", "int4", "int2"])
 @pytest.mark.parametrize("shape", [(1, 1, 32), (5, 33, 96), (7, 70, 576), (16, 37, 256)])
 def test_integer_kernels_are_exact_even_at_full_range(variant, grid, shape):
@@ -20,8 +21,8 @@ def test_integer_kernels_are_exact_even_at_full_range(variant, grid, shape):
     weight[0], x[0] = weight[0].sign(), weight[0].sign()
     codes, rows = Codes.from_float(weight, GRIDS[grid]), torch.arange(0, tokens, 2)
     expected = (matmul.round_activations(x).double() @ codes.dequantize().double().T).float()
-    torch.testing.assert_close(cpu_kernel.product(variant, x, codes, None), expected, atol=2e-3, rtol=1e-4)
-    torch.testing.assert_close(cpu_kernel.product(variant, x, codes, rows)[rows], expected[rows], atol=2e-3, rtol=1e-4)
+    torch.testing.assert_close(cpu.product(variant, x, codes, None), expected, atol=2e-3, rtol=1e-4)
+    torch.testing.assert_close(cpu.product(variant, x, codes, rows)[rows], expected[rows], atol=2e-3, rtol=1e-4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ, reason="needs a GPU")
@@ -32,27 +33,27 @@ def test_the_triton_kernel_is_exact(grid):
     codes = Codes.from_float(Stream("w").normal((71, 192)).to(device), GRIDS[grid])
     x = Stream("x").normal((67, 192)).to(device)
     expected = matmul.round_activations(x) @ codes.dequantize().T
-    torch.testing.assert_close(matmul._triton_product(x, codes, None), expected, atol=2e-3, rtol=1e-4)
+    torch.testing.assert_close(select._triton_product(x, codes, None), expected, atol=2e-3, rtol=1e-4)
 
 
 @pytest.fixture
 def fresh_choice():
-    matmul.integer_kernel.cache_clear()
+    select.integer_kernel.cache_clear()
     yield
-    matmul.integer_kernel.cache_clear()
+    select.integer_kernel.cache_clear()
 
 
 def test_a_kernel_with_wrong_sums_is_not_used(monkeypatch, fresh_choice, caplog):
-    monkeypatch.setattr(matmul, "_candidates", lambda _: [lambda x, codes, _: torch.zeros(len(x), codes.shape[0])])
-    assert matmul.integer_kernel(torch.device("cpu"), GRIDS["int8"]) is None
+    monkeypatch.setattr(select, "_candidates", lambda _: [lambda x, codes, _: torch.zeros(len(x), codes.shape[0])])
+    assert kernel_for(torch.device("cpu"), GRIDS["int8"]) is None
     assert "wrong sums" in caplog.text
 
 
 def test_without_the_kernel_auto_is_float_and_int8_models_still_run(monkeypatch, fresh_choice):
     saved = quantize(tiny_model(width=256), activations="int8")
     with_kernel = logits_of(saved)
-    monkeypatch.setattr(cpu_kernel, "_library", lambda: None)
-    matmul.integer_kernel.cache_clear()
+    monkeypatch.setattr(cpu, "_library", lambda: None)
+    select.integer_kernel.cache_clear()
     assert not any(layer.int8_activations for layer in quantized_layers(quantize(tiny_model(width=256))).values())
     assert (logits_of(saved) - with_kernel).norm() < 0.05 * with_kernel.norm()
 
@@ -69,8 +70,8 @@ def test_int8_activations_are_refused_for_float8_weights():
 
 @pytest.mark.parametrize(("asked", "after_the_move"), [("auto", False), ("int8", True)])
 def test_auto_is_chosen_again_where_the_model_is_moved_to(asked, after_the_move, monkeypatch):
-    monkeypatch.setattr(matmul, "integer_kernel", lambda *_: matmul.float_product)
+    monkeypatch.setattr(select, "integer_kernel", lambda *_: matmul.float_product)
     model = quantize(tiny_model(width=256), activations=asked)
     assert all(layer.int8_activations for layer in quantized_layers(model).values())
-    monkeypatch.setattr(matmul, "integer_kernel", lambda *_: None)
+    monkeypatch.setattr(select, "integer_kernel", lambda *_: None)
     assert {layer.int8_activations for layer in quantized_layers(model.to("cpu")).values()} == {after_the_move}

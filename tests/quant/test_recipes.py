@@ -8,7 +8,7 @@ from tiny import logits_of, save_tiny, tiny_model
 from hf_quzo import export_model, load_model, quantize
 from hf_quzo.modeling import calibration, packing, plugin
 from hf_quzo.modeling.recipes import quantize_modules
-from hf_quzo.quant import fitting
+from hf_quzo.quant import compensation
 from hf_quzo.quant.fitting import fit_codes, stored_grid
 from hf_quzo.quant.randomness import Stream
 
@@ -26,7 +26,7 @@ def test_searched_scales_beat_quantos_groups_and_compensation_beats_both():
 def test_a_wide_layer_is_fitted_in_parts_whose_errors_still_cancel(monkeypatch):
     weight, grid = Stream("w").normal((64, 352)), stored_grid("Q4_1")
     seen, unseen = (Stream("x").normal((2000, 20)) @ Stream("basis").normal((20, 352))).split(1000)
-    monkeypatch.setattr(fitting, "WIDEST_FIT", 150)
+    monkeypatch.setattr(compensation, "WIDEST_FIT", 150)
     plain, parted = (fit_codes(weight, grid, x).dequantize() for x in (None, seen))
     assert torch.equal(parted[:, 256:], fit_codes(weight[:, 256:], grid, seen[:, 256:]).dequantize())
     assert (unseen @ (parted - weight).T).norm() < 0.6 * (unseen @ (plain - weight).T).norm()
@@ -35,7 +35,7 @@ def test_a_wide_layer_is_fitted_in_parts_whose_errors_still_cancel(monkeypatch):
 def test_a_tall_layer_gets_the_same_codes_in_parts(monkeypatch):
     weight, seen = Stream("w").normal((200, 64)), Stream("x").normal((100, 20)) @ Stream("basis").normal((20, 64))
     whole = fit_codes(weight, stored_grid("Q4_1"), seen)
-    monkeypatch.setattr(fitting, "WIDEST_FIT", 64)
+    monkeypatch.setattr(compensation, "WIDEST_FIT", 64)
     assert (fit_codes(weight, whole.grid, seen).data == whole.data).float().mean() > 0.99
 
 

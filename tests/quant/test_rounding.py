@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_quzo.quant import cpu_kernel
 from hf_quzo.quant.grids import GRIDS
+from hf_quzo.quant.kernels import cpu
 from hf_quzo.quant.layouts.base import add_to_codes
 from hf_quzo.quant.layouts.quanto import Codes
 from hf_quzo.quant.linear import QuantLinear
@@ -44,24 +44,24 @@ def test_rounding_is_unbiased_on_every_grid(grid):
 def test_no_change_moves_no_code(grid, rows, columns, seed):
     codes = some_codes(grid, (rows, columns))
     before = codes.dequantize()
-    tally = add_to_codes(codes, lambda tile: torch.zeros(rows, columns)[tile], Stream(seed))
+    stats = add_to_codes(codes, lambda tile: torch.zeros(rows, columns)[tile], Stream(seed))
     assert torch.equal(codes.dequantize(), before)
-    assert (tally.changed, tally.clamped) == (0, 0)
+    assert (stats.changed, stats.clamped) == (0, 0)
 
 
 @pytest.mark.parametrize("grid", GRIDS)
 def test_codes_stop_at_the_end_of_their_range_and_are_counted(grid):
     codes = some_codes(grid)
-    tally = add_to_codes(codes, lambda rows: torch.full(codes.shape, 1e3)[rows], Stream())
+    stats = add_to_codes(codes, lambda rows: torch.full(codes.shape, 1e3)[rows], Stream())
     assert (codes.read(slice(0, 8)) == codes.grid.high).all()
-    assert tally.clamped == 8 * 64
+    assert stats.clamped == 8 * 64
 
 
-@pytest.mark.skipif(not cpu_kernel.variants(), reason="the CPU kernel is not built")
+@pytest.mark.skipif(not cpu.variants(), reason="the CPU kernel is not built")
 def test_the_fused_update_gives_the_same_codes_as_torch(monkeypatch):
     change, results = Stream("change").normal((300, 1001)) * 0.5, []
-    for variants in (cpu_kernel.variants, tuple):
-        monkeypatch.setattr(cpu_kernel, "variants", variants)
+    for variants in (cpu.variants, tuple):
+        monkeypatch.setattr(cpu, "variants", variants)
         codes = some_codes("int8", (300, 1001))
         results.append((add_to_codes(codes, lambda rows: change[rows].clone(), Stream(1)), codes.data.tolist()))
     assert results[0] == results[1]

@@ -13,21 +13,30 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.quant.grids import GRIDS
 from hf_quzo.quant.layouts.base import SMALLEST_SCALE
 from hf_quzo.quant.layouts.quanto import Codes
-from hf_quzo.quant.views import ReadOnly
+from hf_quzo.quant.read_only import ReadOnly
 
 QUANTO_NAMES = {"int8": "qint8", "int4": "qint4", "int2": "qint2", "float8": "qfloat8_e4m3fn"}
 
 
-class _BytesView(ReadOnly, WeightQBytesTensor):
+class _QuantoView(ReadOnly):
+    codes: Codes
+
+    def rebuilt(self) -> Tensor:
+        return quanto_view(self.codes)
+
+
+class _BytesView(_QuantoView, WeightQBytesTensor):
     pass
 
 
-class _BitsView(ReadOnly, WeightQBitsTensor):
+class _BitsView(_QuantoView, WeightQBitsTensor):
     pass
 
 
 def quanto_view(codes: Codes) -> Tensor:
-    qtype, size, stride = qtypes[QUANTO_NAMES[codes.grid.name]], torch.Size(codes.shape), (codes.shape[1], 1)
+    qtype = qtypes[QUANTO_NAMES[codes.grid.name]]
+    size = torch.Size(codes.shape)
+    stride = (codes.shape[1], 1)
     view: Any
     if codes.grid.affine:
         group = codes.group_size

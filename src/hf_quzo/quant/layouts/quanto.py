@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.quant import cpu_kernel, matmul
+from hf_quzo.quant import matmul
 from hf_quzo.quant.grids import Grid
-from hf_quzo.quant.layouts.base import SMALLEST_SCALE, Layout, Tally
+from hf_quzo.quant.kernels import cpu, select
+from hf_quzo.quant.layouts.base import SMALLEST_SCALE, Layout, RoundingStats
 from hf_quzo.quant.randomness import Stream
 
 
@@ -30,7 +31,8 @@ class Codes(Layout):
 
     @classmethod
     def empty(cls, grid: Grid, shape: tuple[int, int], dtype: torch.dtype, device: torch.device | str) -> "Codes":
-        layout, size = _LAYOUTS[grid.name], grid.group_size(shape[1])
+        layout = _LAYOUTS[grid.name]
+        size = grid.group_size(shape[1])
         groups = shape[0] * shape[1] // size
         data = torch.zeros(-(-groups * grid.bits // 8), size, dtype=layout.storage, device=device)
         scale = torch.ones(groups, 1, dtype=dtype, device=device)
@@ -57,26 +59,36 @@ class Codes(Layout):
         return self.group_size % matmul.BLOCK == 0
 
     @property
-    def kernel(self) -> matmul.Kernel | None:
-        return matmul.integer_kernel(self.data.device, self.grid)
+    def kernel(self) -> select.Kernel | None:
+        return kernel_for(self.data.device, self.grid)
 
     def groups(self, rows: slice) -> slice:
         per_row = self.shape[1] // self.group_size
         return slice(rows.start * per_row, rows.stop * per_row)
 
     def scale_and_shift(self, rows: slice) -> tuple[Tensor, Tensor | None]:
-        return self.scale[self.groups(rows)], None if self.shift is None else self.shift[self.groups(rows)]
+        groups = self.groups(rows)
+        return self.scale[groups], None if self.shift is None else self.shift[groups]
 
     def fit_range(self, rows: slice, values: Tensor, where: Tensor | None = None) -> None:
-        low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+        """Make the grid span `values`: in every group, or in those that `where` marks."""
+        low = values.amin(1, keepdim=True)
+        high = values.amax(1, keepdim=True)
         scale, shift = self.scale_and_shift(rows)
         fitted = (high.maximum(-low) if shift is None else high - low) / self.grid.high
         for old, new in ((scale, fitted.where(fitted > 0, SMALLEST_SCALE)), (shift, -low)):
             if old is not None:
                 old.copy_(new if where is None else new.where(where, old))
 
-    def multiply(self, x: Tensor, rows: Tensor | None, int8_activations: bool) -> Tensor:
-        return (matmul.int8_product if int8_activations else matmul.float_product)(x, self, rows)
+    def widen(self, rows: slice, values: Tensor) -> None:
+        levels = self.to_levels(rows, values)
+        # Half a step of overhang is let through: clamping it loses less than moving every code of the group.
+        outside = (levels < self.grid.low - 0.5) | (levels > self.grid.high + 0.5)
+        self.fit_range(rows, values, where=outside.any(1, keepdim=True))
+
+
+def kernel_for(device: torch.device, grid: Grid) -> select.Kernel | None:
+    return select.integer_kernel(device, grid, Codes.from_float, matmul.float_product)
 
 
 class Int8Codes(Codes):
@@ -88,11 +100,11 @@ class Int8Codes(Codes):
     def write(self, rows: slice, levels: Tensor) -> None:
         self.data[rows] = levels
 
-    def add(self, rows: slice, change: Tensor, stream: Stream) -> Tally:
-        if not (self.data.is_cpu and self.data.is_contiguous() and cpu_kernel.variants()):
+    def add(self, rows: slice, change: Tensor, stream: Stream) -> RoundingStats:
+        if not (self.data.is_cpu and self.data.is_contiguous() and cpu.variants()):
             return super().add(rows, change, stream)
         data = self.data[rows]
-        return Tally(*cpu_kernel.add_rounded(data, change, self.scale[rows], *stream.uniform_parts(data.shape)))
+        return RoundingStats(*cpu.add_rounded(data, change, self.scale[rows], *stream.uniform_parts(data.shape)))
 
 
 class Float8Codes(Codes):
@@ -121,7 +133,8 @@ class PackedCodes(Codes):
             rest = rest[len(packed) :]
 
     def _planes(self, rows: slice) -> Iterator[tuple[Tensor, int]]:
-        groups, height = self.groups(rows), len(self.data)
+        groups = self.groups(rows)
+        height = len(self.data)
         for plane in range(groups.start // height, (groups.stop - 1) // height + 1):
             top = plane * height
             yield self.data[max(groups.start - top, 0) : groups.stop - top], plane * self.grid.bits

@@ -30,6 +30,12 @@ static inline float half_at(const uint8_t *bytes) {
     return value;
 }
 
+/* Replaces each of 32 bytes by its entry in a table of 16. */
+ALWAYS_INLINE void look_up_bytes(const uint8_t *table, uint8_t *bytes) {
+    vst1q_u8(bytes, vqtbl1q_u8(vld1q_u8(table), vld1q_u8(bytes)));
+    vst1q_u8(bytes + 16, vqtbl1q_u8(vld1q_u8(table), vld1q_u8(bytes + 16)));
+}
+
 /* Compared as integers, a NaN is the largest magnitude, so it reaches the output through the scale. */
 #define MAGNITUDE(v) vreinterpretq_u32_f32(vabsq_f32(v))
 

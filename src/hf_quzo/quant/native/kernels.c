@@ -1,4 +1,4 @@
-/* Integer matrix products for x86 and ARM64, called through ctypes from quant/cpu_kernel.py.
+/* Integer matrix products for x86 and ARM64, called through ctypes from quant/kernels/cpu.py.
  *
  * Activations are rounded to int8 with one scale per 32 values. Codes are read where they lie, in quanto's
  * layouts or GGUF's, and repacked one narrow panel at a time, so no second copy of a weight ever exists. */
@@ -46,7 +46,7 @@ enum { NARROW, ROW_INT8, BLOCK_INT8, HALVES };
 #define ALWAYS_INLINE __attribute__((always_inline)) static inline
 
 /* Each processor's file defines `round_row`, which rounds one row of activations into the layout that product.h reads,
- * by the rule of matmul.py's round_activations. `instruction_sets` names the products that this CPU runs. */
+ * by the rule of kernels/activations.py. `instruction_sets` names the products that this CPU runs. */
 #if defined(__x86_64__)
 #include "x86.h"
 #elif defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))

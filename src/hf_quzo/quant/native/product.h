@@ -24,7 +24,7 @@ typedef struct {
 
 ATTRIBUTES static void NAME(pack_blocks)(const Product *p, int64_t first, Panel *panel) {
     const int64_t blocks = p->k / BLOCK;
-    const uint32_t flip = SIGNED_CODES && p->type == Q8_0 ? EACH_BYTE(128) : 0;
+    const uint32_t flip = SIGNED_CODES && HAS_BYTE_CODES(p->type) ? EACH_BYTE(128) : 0;
     for (int column = 0; column < NR; column++) {
         const int64_t start = (first + column < p->n ? first + column : p->n - 1) * blocks;
         for (int64_t i = 0; i < blocks; i++) {
@@ -33,7 +33,7 @@ ATTRIBUTES static void NAME(pack_blocks)(const Product *p, int64_t first, Panel 
                 ((uint32_t *)panel[i].codes[quad])[column] = block.codes[quad] ^ flip;
             ((float *)panel[i].scale)[column] = block.scale[0];
             ((float *)panel[i].shift)[column] = block.shift[0];
-            if (p->type != Q6_K) continue;
+            if (!HAS_HALVES(p->type)) continue;
             ((float *)panel[i].late_scale)[column] = block.scale[1];
             ((float *)panel[i].late_shift)[column] = block.shift[1];
         }
@@ -118,8 +118,8 @@ ATTRIBUTES __attribute__((noinline)) static void NAME(sweep)(
         const int32_t *a = (const int32_t *)(rounded + top * p->k);
         Floats y[MR][2];
         EACH_SUM y[row][half] = (Floats){0};
-        if (p->type == Q6_K) NAME(tile)(HALVES, panel, blocks, a, info + top * blocks, y);
-        else if (p->type == Q8_0) NAME(tile)(BLOCK_INT8, panel, blocks, a, info + top * blocks, y);
+        if (HAS_HALVES(p->type)) NAME(tile)(HALVES, panel, blocks, a, info + top * blocks, y);
+        else if (HAS_BYTE_CODES(p->type)) NAME(tile)(BLOCK_INT8, panel, blocks, a, info + top * blocks, y);
         else if (p->bits == 8) NAME(tile)(ROW_INT8, panel, blocks, a, info + top * blocks, y);
         else NAME(tile)(NARROW, panel, blocks, a, info + top * blocks, y);
         for (int64_t row = top; row < top + MR && row < p->m; row++) {

@@ -7,6 +7,12 @@
 
 BASELINE ALWAYS_INLINE float half_at(const uint8_t *bytes) { return _cvtsh_ss(bytes[0] | bytes[1] << 8); }
 
+/* Replaces each of 32 bytes by its entry in a table of 16. */
+BASELINE ALWAYS_INLINE void look_up_bytes(const uint8_t *table, uint8_t *bytes) {
+    const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+    _mm256_storeu_si256((__m256i *)bytes, _mm256_shuffle_epi8(twice, _mm256_loadu_si256((const __m256i *)bytes)));
+}
+
 #define FOLD(op, v)                                \
     v = op(v, _mm256_permute2x128_si256(v, v, 1)); \
     v = op(v, _mm256_shuffle_epi32(v, 0x4E));      \

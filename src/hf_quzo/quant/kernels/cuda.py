@@ -7,6 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hf_quzo.quant.kernels.activations import BLOCK, activation_levels
+from hf_quzo.quant.matrix import Matrix
+
 TILE = 64
 
 
@@ -18,7 +21,9 @@ def _kernel(  # type: ignore[no-untyped-def]
     """Reads the codes where they lie, in quanto's layout. Sums within a block of activations are exact integers."""
     rows = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
     features = tl.program_id(1).to(tl.int64) * tile + tl.arange(0, tile)
-    row, feature, within = tl.minimum(rows, m - 1), tl.minimum(features, n - 1), tl.arange(0, block)
+    row = tl.minimum(rows, m - 1)
+    feature = tl.minimum(features, n - 1)
+    within = tl.arange(0, block)
     total = tl.zeros((tile, tile), tl.float32)
     for start in range(0, k, block):
         values = tl.load(x + row[:, None] * k + start + within[None, :])
@@ -35,13 +40,18 @@ def _kernel(  # type: ignore[no-untyped-def]
     tl.store(y + rows[:, None] * n + features[None, :], total, (rows < m)[:, None] & (features < n)[None, :])
 
 
-def product(levels: Tensor, steps: Tensor, codes: Any) -> Tensor:
-    """For int8 `levels` of shape (rows, in), whose blocks are worth `steps` a level."""
-    (m, k), n = levels.shape, codes.shape[0]
-    y = torch.empty(m, n, dtype=torch.float32, device=levels.device)
-    tensors = (levels, steps, codes.data, codes.scale, codes.scale if codes.shift is None else codes.shift)
+def product(x: Tensor, codes: Matrix) -> Tensor:
+    """Q(x)·Wᵀ in fp32, for codes in one of quanto's layouts."""
+    m, k = x.shape
+    n = codes.shape[0]
+    y = torch.empty(m, n, dtype=torch.float32, device=x.device)
+    if not m:
+        return y
+    levels, steps = activation_levels(x)
+    shift = codes.scale if codes.shift is None else codes.shift  # int8 has none, and never reads this
+    tensors: tuple[Any, ...] = (levels.to(torch.int8), steps, codes.data, codes.scale, shift)
+    sizes = (m, n, k, codes.group_size, len(codes.data), codes.grid.bits, BLOCK, TILE)
     launch: Any = _kernel[triton.cdiv(m, TILE), triton.cdiv(n, TILE)]
-    with torch.cuda.device(levels.device if levels.is_cuda else -1):
-        sizes = (m, n, k, codes.group_size, len(codes.data), codes.grid.bits, levels.numel() // steps.numel(), TILE)
+    with torch.cuda.device(x.device if x.is_cuda else -1):
         launch(*(tensor.contiguous() for tensor in tensors), y, *sizes)
     return y

@@ -1,0 +1,1 @@
+"""The integer products for each kind of device, and the choice among them."""
