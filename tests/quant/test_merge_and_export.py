@@ -1,8 +1,10 @@
+import copy
+
 import peft
 import pytest
 import torch
 import transformers
-from tiny import ARCHITECTURES, logits_of, tiny_model
+from tiny import ARCHITECTURES, logits_of, tiny_batch, tiny_model
 
 from hf_quzo import QuZOError, export_model, load_model, merge_adapter, quantize
 from hf_quzo.quant import quantized_layers
@@ -10,9 +12,10 @@ from hf_quzo.quant import quantized_layers
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 
-def with_lora(arch="llama", weights="int8", size=0.03):
+def with_lora(arch="llama", weights="int8", size=0.03, recipe=None):
     torch.manual_seed(0)
-    model = peft.get_peft_model(quantize(tiny_model(arch), weights), peft.LoraConfig(target_modules="all-linear"))
+    base = quantize(tiny_model(arch), weights, recipe=recipe)
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=size)
@@ -28,6 +31,19 @@ def test_merging_keeps_the_adapter(size, tmp_path):
     assert (logits_of(merged) - adapted).norm() < 0.25 * (bare - adapted).norm()
     merged.save_pretrained(tmp_path)
     assert torch.equal(logits_of(load_model(tmp_path)), logits_of(merged))
+
+
+@pytest.mark.parametrize("recipe", [None, 1])
+def test_a_strong_adapter_survives_a_merge_into_int4(recipe):
+    model = with_lora(weights="int4", size=0.3, recipe=recipe)
+    adapted = logits_of(model)
+    effect = (logits_of(quantize(tiny_model(), "int4", recipe=recipe)) - adapted).norm()
+    rows = tiny_batch()["input_ids"].tolist()
+    uncompensated, on_own_text, on_these_rows = (
+        (logits_of(merge_adapter(copy.deepcopy(model), sample)) - adapted).norm() for sample in ([], None, rows)
+    )
+    assert on_these_rows < on_own_text < uncompensated
+    assert on_own_text < 0.25 * effect
 
 
 def test_an_adapter_below_half_a_step_of_int4_is_not_rounded_away():

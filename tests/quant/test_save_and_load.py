@@ -133,3 +133,15 @@ def test_bad_options_name_the_remedy(saved, options, message):
 def test_a_folder_without_a_model_is_refused(tmp_path):
     with pytest.raises(QuZOError, match=r"no config\.json"):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    ("weights", "key"), [(None, "model.norm.weight"), (None, "embed_tokens.weight"), ("int8", "up_proj.scale")]
+)
+def test_a_weight_that_is_no_number_is_refused(weights, key, value, tmp_path):
+    model = quantize(tiny_model(), weights) if weights else tiny_model()
+    next(tensor for name, tensor in model.state_dict().items() if name.endswith(key)).view(-1)[3] = value
+    model.save_pretrained(tmp_path)
+    with pytest.raises(QuZOError, match=f"{key} holds a value that is no number"):
+        load_model(tmp_path)

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.modeling.gguf import gguf_source
 from hf_quzo.modeling.gguf.architectures import ROPE_FACTORS
 from hf_quzo.modeling.layers import as_rows, float_layer
 from hf_quzo.modeling.merge import check_mergeable, merge_adapter, merged_float_layer
 from hf_quzo.modeling.structure import is_peft, without_peft
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
-from hf_quzo.quant.views import ReadOnly
+from hf_quzo.quant.read_only import ReadOnly
 from hf_quzo.repositories import ADAPTER_CONFIG, GGUF_FILE, holds_our_model, outdated_weights
 from hf_quzo.storage import refuse_inputs, writing_folder
 
@@ -62,7 +63,7 @@ def float_state(
     config = copy.deepcopy(source.config)
     for name in ("quantization_config", "gguf_bytes"):
         vars(config).pop(name, None)
-    if ROPE_FACTORS in getattr(getattr(source, "gguf_source", None), "tensors", ()):
+    if (origin := gguf_source(source)) and ROPE_FACTORS in origin.file.tensors:
         raise QuZOError("This GGUF file holds its rotary scaling as a tensor, which no config can. Keep it as GGUF.")
     with torch.device("meta"):
         plain = type(source)(config).to(target_dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.formats.float_model import exporting_to, merged_codes
-from hf_quzo.modeling.gguf import architectures, save_gguf, vocabulary
+from hf_quzo.modeling.gguf import architectures, gguf_source, vocabulary
 from hf_quzo.modeling.recipes import BLOCK, EIGHT_BITS, FOUR_BITS, shares_codes
 from hf_quzo.quant.layouts import Layout
 from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS, Blocks
@@ -40,10 +40,10 @@ def export_gguf(model: Any, tokenizer: Any, folder: str | Path, texts: Mapping[s
 
     with exporting_to(folder, model) as draft:
         model, notes = merged_codes(model)
-        if hasattr(model, "gguf_source"):
+        if source := gguf_source(model):
             template = getattr(tokenizer, "chat_template", None)  # an adapter may have been tuned with another
             own = {"tokenizer.chat_template": template} if isinstance(template, str) else {}
-            save_gguf(model, draft, texts={**own, **(texts or {})})
+            source.save(model, draft, texts={**own, **(texts or {})})
             return notes
         if model.config.model_type not in architectures.ARCHITECTURES or not model.can_generate():
             kinds = ", ".join(architectures.ARCHITECTURES)

@@ -12,7 +12,7 @@ from torch import nn
 
 from hf_quzo.errors import QuZOError, check_format_version
 from hf_quzo.modeling import plugin
-from hf_quzo.modeling.gguf import save_gguf
+from hf_quzo.modeling.gguf import gguf_source
 from hf_quzo.modeling.layers import float_layer
 from hf_quzo.modeling.recipes import float_embedding, float_vocabulary
 from hf_quzo.modeling.structure import body_of, plain_name, replace_module, without_peft
@@ -74,7 +74,7 @@ def save_base_record(model: nn.Module, folder: str | Path) -> None:
         "embedded": embedded,
         "revision": None if embedded else revision_of(base),
     }
-    Path(folder, RECORD_NAME).write_text(json.dumps(record, indent=2))
+    Path(folder, BASE_RECORD).write_text(json.dumps(record, indent=2))
 
 
 def revision_of(model: Any) -> str | None:
@@ -85,8 +85,8 @@ def revision_of(model: Any) -> str | None:
 def _save_base(base: Any, folder: Path) -> None:
     from safetensors.torch import save_file
 
-    if hasattr(base, "gguf_source"):
-        return save_gguf(base, folder)
+    if source := gguf_source(base):
+        return source.save(base, folder)
     adapter_parts = {name for module in base.modules() for name in getattr(module, "adapter_layer_names", ())}
     tensors = dict([*base.named_parameters(), *base.named_buffers()])  # tied weights appear once
     persistent = {plain_name(name) for name in base.state_dict()}
@@ -111,7 +111,7 @@ def load_adapter(name: str, load_base: Callable[..., Any], asked: dict[str, Any]
     """Load the base as it was recorded, except where `asked` says otherwise, and put the adapter on it."""
     from peft import PeftConfig, set_peft_model_state_dict
 
-    config, path = PeftConfig.from_pretrained(name, **hub), find_file(name, RECORD_NAME, **hub)
+    config, path = PeftConfig.from_pretrained(name, **hub), find_file(name, BASE_RECORD, **hub)
     if (weights_path := find_file(name, "adapter_model.safetensors", **hub)) is None:
         raise QuZOError(f"{name} holds no adapter_model.safetensors. Save the adapter in the safetensors format.")
     file = open_weights(weights_path)

@@ -15,8 +15,11 @@ from hf_quzo.gguf_file import GGUFFile
 from hf_quzo.modeling import adapters
 from hf_quzo.modeling.calibration import calibrate
 from hf_quzo.modeling.convert import quantize
-from hf_quzo.modeling.gguf import load_gguf, read_config, read_tokenizer
+from hf_quzo.modeling.gguf.architectures import read_config
+from hf_quzo.modeling.gguf.tensors import load_gguf
+from hf_quzo.modeling.gguf.vocabulary import read_tokenizer
 from hf_quzo.modeling.quantization_record import GGUF, METHOD, QuantizationRecord, check_activations
+from hf_quzo.modeling.soundness import check_finite
 from hf_quzo.modeling.weight_files import lazy_tensors
 from hf_quzo.repositories import HUB_OPTIONS, base_of, commit_in, commit_of, explaining, find_gguf, find_optional_file
 
@@ -55,7 +58,8 @@ def load_model(
         model = load_model("SmolLM2-135M-Instruct-Q4_K_M.gguf")
         ```
     """
-    name, hub = os.path.expanduser(name), {key: options[key] for key in HUB_OPTIONS if key in options}  # noqa: PTH111
+    name = os.path.expanduser(name)  # noqa: PTH111
+    hub = {key: options[key] for key in HUB_OPTIONS if key in options}
     check_activations(activations)
     if (path := find_gguf(name, **hub)) is not None:
         if weights not in (None, "none", GGUF) or (auto_class and not auto_class.__name__.endswith("ForCausalLM")):
@@ -63,13 +67,32 @@ def load_model(
         model = load_gguf(path, activations, dtype, options.get("device_map"))
         model.name_or_path = model.config.name_or_path = name
         model.hub_commit = commit_in(path)
-        return model
-    if adapters.is_adapter(name, **hub):
-        asked = {"weights": weights, "activations": activations, "dtype": dtype, "auto_class": auto_class}
-        rest = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
-        return adapters.load_adapter(name, load_model, {k: v for k, v in asked.items() if v is not None} | rest, hub)
+    elif adapters.is_adapter(name, **hub):
+        choices = {"weights": weights, "activations": activations, "dtype": dtype, "auto_class": auto_class}
+        asked = {key: value for key, value in choices.items() if value is not None}
+        asked |= {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+        model = adapters.load_adapter(name, load_model, asked, hub)
+    else:
+        model = _load_checkpoint(name, weights, activations, dtype, auto_class, recipe, calibration, options)
+    check_finite(model, name)
+    return model
+
+
+def _load_checkpoint(
+    name: str,
+    weights: str | None,
+    activations: str | None,
+    dtype: torch.dtype | str | None,
+    auto_class: Any,
+    recipe: int | None,
+    calibration: Iterable[Sequence[int]] | None,
+    options: dict[str, Any],
+) -> Any:
+    """A float model, which is quantized as it is read, or one that we saved."""
+    hub = {key: options[key] for key in HUB_OPTIONS if key in options}
     config = _read_config(name, **hub, trust_remote_code=options.get("trust_remote_code", False))
-    saved, modules = getattr(config, "quantization_config", None), options.pop("modules", None)
+    saved = getattr(config, "quantization_config", None)
+    modules = options.pop("modules", None)
     if saved is not None:
         _check_saved(name, saved, weights)
     elif weights != "none":
@@ -80,7 +103,9 @@ def load_model(
     model.hub_commit = commit_of(name, **hub)
     if calibration is not None and saved is None and weights == "int4":
         calibrate(model, lazy_tensors(name, **hub) or {}, calibration)
-    return quantize(model, activations=activations) if saved is not None and activations is not None else model
+    if saved is not None and activations is not None:
+        quantize(model, activations=activations)
+    return model
 
 
 def _stream(model_type: Any, name: str, hub: dict[str, Any], **options: Any) -> Any:

@@ -1,27 +1,34 @@
 """`merge_adapter`: folds a PEFT adapter into the codes."""
 
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.modeling.calibration import own_sample, visit_inputs
 from hf_quzo.modeling.layers import float_layer
 from hf_quzo.modeling.structure import is_peft, replace_module, untie_if_apart, without_peft
-from hf_quzo.quant.layouts.base import requantize
+from hf_quzo.quant.fitting import requantize
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.randomness import Stream
 
 
 def merged_float_layer(wrapper: Any) -> nn.Linear:
     """The float layer equal to one adapter layer over codes. PEFT does the arithmetic, for every variant it has."""
-    quantized, transposed = wrapper.base_layer, getattr(wrapper, "fan_in_fan_out", False)
+    quantized = wrapper.base_layer
+    transposed = getattr(wrapper, "fan_in_fan_out", False)
     merged = float_layer(quantized, torch.float32)
-    wrapper.base_layer, wrapper.fan_in_fan_out = merged, False
+    wrapper.base_layer = merged
+    wrapper.fan_in_fan_out = False
     try:
         wrapper.merge(safe_merge=True)
     finally:
-        wrapper.base_layer, wrapper.fan_in_fan_out, wrapper.merged_adapters = quantized, transposed, []
+        wrapper.base_layer = quantized
+        wrapper.fan_in_fan_out = transposed
+        wrapper.merged_adapters = []
     return merged
 
 
@@ -31,14 +38,15 @@ def check_mergeable(model: Any) -> None:
 
 
 @torch.no_grad()
-def merge_adapter(model: Any) -> Any:
+def merge_adapter(model: Any, calibration: Iterable[Sequence[int]] | None = None) -> Any:
     """Round the adapter into the codes, one layer at a time, and return the plain quantized model.
 
-    Rounding is stochastic, because most of an adapter is smaller than half a step of the grid. Groups whose merged
-    weights leave their range get a wider one.
+    Groups whose merged weights leave their range get a wider one. On a grid of fewer than 8 bits, each column makes up
+    for the errors of those before it, on the layer's own inputs.
 
     Args:
         model: A PEFT model with LoRA over integer weights. It is changed in place.
+        calibration: Rows of token ids that give those inputs, such as the training rows. Unset, the model writes some.
 
     Example:
         ```python
@@ -54,17 +62,37 @@ def merge_adapter(model: Any) -> Any:
     for name, wrapper in list(inner.named_modules()):
         if isinstance(wrapper, AuxiliaryTrainingWrapper):  # a trained copy or new tokens, which `unload` would drop
             replace_module(inner, name, wrapper.unload_and_optionally_merge_module(True, True, None))
+    waiting = {}
     for name, wrapper in model.named_modules():
-        if isinstance(layer := getattr(wrapper, "base_layer", None), QuantLinear):
-            merged = merged_float_layer(wrapper)
-            requantize(layer.matrix, merged.weight, Stream("merge", name, device=layer.codes.device))
-            layer.pending_left = layer.pending_right = None
-            layer.tuned = True
-            if layer.bias is not None:
-                layer.bias.copy_(merged.bias)
-        elif layer is not None:
+        if isinstance(getattr(wrapper, "base_layer", None), QuantLinear):
+            waiting[wrapper] = name
+        elif hasattr(wrapper, "base_layer"):
             wrapper.merge(safe_merge=True)
+
+    def merge(wrapper: Any, inputs: Tensor | None) -> None:
+        if wrapper in waiting:  # a layer that blocks share runs more than once
+            _merge_layer(wrapper, waiting.pop(wrapper), inputs)
+
+    coarse = {wrapper: partial(merge, wrapper) for wrapper in waiting if wrapper.base_layer.grid.coarse}
+    if coarse and getattr(inner, "main_input_name", None) == "input_ids":
+        was_training = inner.training
+        inner.eval()
+        visit_inputs(inner, own_sample(inner) if calibration is None else calibration, coarse)
+        inner.train(was_training)
+    for wrapper in list(waiting):
+        merge(wrapper, None)
     plain = model.unload()
     vars(plain).pop("peft_config", None)
     untie_if_apart(plain)
     return plain
+
+
+def _merge_layer(wrapper: Any, name: str, inputs: Tensor | None) -> None:
+    layer = wrapper.base_layer
+    merged = merged_float_layer(wrapper)
+    requantize(layer.matrix, merged.weight, inputs, Stream("merge", name, device=layer.codes.device))
+    layer.pending_left = layer.pending_right = None
+    layer.tuned = True
+    if layer.bias is not None:
+        layer.bias.copy_(merged.bias)
+    wrapper.enable_adapters(False)  # later layers get their inputs from the merged one

@@ -2,6 +2,7 @@
 
 import logging
 import zlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_quzo.errors import QuZOError, UntrainedHeadError
+from hf_quzo.modeling.gguf.source import GGUFSource, gguf_source
 from hf_quzo.modeling.layers import set_activations
 from hf_quzo.modeling.quantization_record import GGUF, METHOD, QuantizationRecord
 from hf_quzo.modeling.recipes import (
@@ -41,6 +43,7 @@ class Quantizer(HfQuantizer):
     is_trainable = True
     is_qat_trainable = True
     quantization_config: QuantizationRecord
+    source: GGUFSource | None = None
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -197,10 +200,11 @@ def _unsaved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 def describe(model: Any) -> QuantizationRecord:
     """Bring the record in the model's config up to date with its layers."""
     layers = {plain_name(name): layer for name, layer in quantized_layers(body_of(model)).items()}
-    first = next(iter(layers.values()))
+    grid = next(iter(layers.values())).grid.name
+    weights = "int4" if grid == FOUR_BITS else grid
     dtypes = {name: str(getattr(getattr(*place), "dtype", "")) for name, place in _unsaved_buffers(model).items()}
     record = QuantizationRecord(
-        weights=GGUF if hasattr(model, "gguf_source") else "int4" if first.grid.name == FOUR_BITS else first.grid.name,
+        weights=GGUF if gguf_source(model) else weights,
         tied=shares_codes(model),
         activations="int8" if any(layer.int8_activations for layer in layers.values()) else "float",
         modules=modules_of(model),
@@ -212,14 +216,20 @@ def describe(model: Any) -> QuantizationRecord:
     return record
 
 
-def attach(model: Any, activations: str | None) -> None:
-    """Mark a model whose layers have been quantized as ours."""
+def attach(model: Any, activations: str | None, source: GGUFSource | None = None) -> None:
+    """Mark a model whose layers have been quantized as ours. It keeps the GGUF file that it came from, if any."""
     if not quantized_layers(model):
         raise QuZOError(f"{type(model).__name__} has no linear layers that hf_quzo can quantize.")
     set_activations(model, activations)
-    record = describe(model)
+    source = source or gguf_source(model)
     if hasattr(model, "config"):
-        model.hf_quantizer, model.is_quantized, model.quantization_method = Quantizer(record), True, METHOD
+        model.is_quantized = True
+        model.quantization_method = METHOD
+        model.hf_quantizer = Quantizer(QuantizationRecord())
+        model.hf_quantizer.source = source
+        model.hf_quantizer.quantization_config = describe(model)
+    if source is not None:  # transformers lets a quantizer choose the tensors, but not the kind of file
+        model.save_pretrained = partial(source.save, model)
     for name, module in body_of(model).named_modules():
         fused = not is_float_linear(module) and any(p.ndim == 3 for p in module.parameters(recurse=False))
         if fused and "expert" in name:

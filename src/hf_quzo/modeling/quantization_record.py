@@ -52,3 +52,9 @@ class QuantizationRecord(QuantizationConfigMixin):
         self.modules = modules
         self.pending = pending or {}
         self.half_buffers = half_buffers or {}
+
+
+def is_gguf(config: Any) -> bool:
+    """Whether the config is that of a GGUF file, or of a model that came from one."""
+    record = getattr(config, "quantization_config", None) or {}
+    return dict(record).get("weights") == GGUF

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.gguf_file import GGUFFile
+from hf_quzo.modeling.quantization_record import GGUF, METHOD
 
 MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text"}
 ARCHITECTURES = {model_type: name for name, model_type in MODEL_TYPES.items()} | {"mistral": "llama"}
@@ -58,6 +59,7 @@ def read_config(file: GGUFFile) -> Any:
         ) from None
     config = AutoConfig.for_model(MODEL_TYPES[architecture], **fields, pad_token_id=None, dtype=torch.float32)
     config.gguf_bytes = sum(tensor.size for tensor in file.tensors.values())
+    config.quantization_config = {"quant_method": METHOD, "weights": GGUF, "file_bytes": config.gguf_bytes}
     return config
 
 

@@ -1,0 +1,108 @@
+"""`GGUFSource`: the file that a model came from, into a copy of which its tuned codes go back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from hf_quzo.errors import QuZOError
+from hf_quzo.gguf_file import GGUFFile
+from hf_quzo.modeling.gguf.architectures import reordered, tensor_namer
+from hf_quzo.modeling.structure import plain_name, without_peft
+from hf_quzo.modeling.weight_files import open_weights
+from hf_quzo.quant.linear import QuantLinear, quantized_layers
+from hf_quzo.repositories import GGUF_FILE, MODELFILE, MODELFILE_MARK, PENDING_FILE, outdated_weights
+from hf_quzo.storage import refuse_inputs, writing_folder
+
+_PENDING = ("pending_left", "pending_right")
+
+
+@dataclass
+class GGUFSource:
+    """A model's GGUF file.
+
+    Args:
+        file: The file, which is only ever read.
+        texts: Metadata that every saved copy gains, by key.
+    """
+
+    file: GGUFFile
+    texts: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    def save(self, model: Any, folder: str | Path, texts: Mapping[str, str] | None = None, **_: Any) -> None:
+        """Write the file with the model's codes as they are now. Pending updates go into a file beside it."""
+        model = without_peft(model)
+        folder = Path(folder).expanduser()
+        refuse_inputs(folder / GGUF_FILE, self.path)
+        if model.get_input_embeddings().num_embeddings != self.file.tensors["token_embd.weight"].shape[0]:
+            raise QuZOError(
+                "A GGUF file keeps its vocabulary, and this model's was resized. Save it with export_model."
+            )
+        layers = self._layers(model)
+
+        def codes(key: str) -> np.ndarray | None:
+            return (
+                reordered(layers[key].codes.cpu(), key, model.config, for_file=True).numpy() if key in layers else None
+            )
+
+        pending = {
+            f"{plain_name(name)}.{part}": factor.cpu()
+            for name, layer in quantized_layers(model).items()
+            for part in _PENDING
+            if (factor := getattr(layer, part)) is not None
+        }
+        with writing_folder(folder, partial(outdated_weights, folder)) as draft:
+            self.file.copy_to(draft / GGUF_FILE, codes, self.texts | dict(texts or {}))
+            (draft / MODELFILE).write_text(f"{MODELFILE_MARK}\nFROM ./{GGUF_FILE}\n")
+            if pending:
+                save_file(pending, draft / PENDING_FILE)
+
+    def restore(self, model: Any, folder: Path) -> None:
+        """Load the codes that `save` wrote, in place and one tensor at a time."""
+        model = without_peft(model)
+        saved = GGUFFile(folder / GGUF_FILE)
+        if _types_and_shapes(saved) != _types_and_shapes(self.file):
+            raise QuZOError(f"{folder} is from another model: its tensors have other types or shapes.")
+        for key, layer in self._layers(model).items():
+            layer.codes.copy_(reordered(torch.from_numpy(saved.tensors[key].read()), key, model.config, for_file=False))
+            layer.tuned = True
+        restore_pending(model, folder / PENDING_FILE)
+
+    def _layers(self, model: Any) -> dict[str, QuantLinear]:
+        """By their tensors' names in the file. A tied head has none."""
+        name_of = tensor_namer(model.config)
+        layers = {name_of(f"{plain_name(name)}.weight"): layer for name, layer in quantized_layers(model).items()}
+        return {key: layers[key] for key in self.file.tensors if key in layers}
+
+
+def gguf_source(model: Any) -> GGUFSource | None:
+    """That of a model which came from a GGUF file, with or without an adapter. None for anything else."""
+    quantizer = getattr(without_peft(model), "hf_quantizer", None)
+    return getattr(quantizer, "source", None)
+
+
+def restore_gguf(model: Any, folder: Path) -> None:
+    model.hf_quantizer.source.restore(model, folder)
+
+
+def restore_pending(model: Any, path: Path) -> None:
+    """Where there is no such file, nothing is pending."""
+    file = open_weights(path) if path.is_file() else None
+    saved = set(file.keys() if file else ())
+    for name, layer in quantized_layers(model).items():
+        for part in _PENDING:
+            key = f"{plain_name(name)}.{part}"
+            setattr(layer, part, file.get_tensor(key).to(layer.codes.device) if file and key in saved else None)
+
+
+def _types_and_shapes(file: GGUFFile) -> list[tuple[str, Any, tuple[int, ...]]]:
+    return [(key, tensor.type, tensor.shape) for key, tensor in file.tensors.items()]
