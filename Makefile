@@ -13,7 +13,7 @@ CPU_INDEX := https://download.pytorch.org/whl/cpu
 OLDEST := $(shell sed -nE 's/^    "(transformers|accelerate|peft|trl|datasets)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 QUICK := tests/quant tests/estimators tests/test_stored_formats.py $(addprefix tests/training/test_,trainer.py checkpoints.py trl.py)
 
-.PHONY: llama-cpp install demo test test-oldest gpu-check lint docs
+.PHONY: llama-cpp ollama install demo test test-oldest gpu-check lint docs
 
 install: $(READY)
 
@@ -43,6 +43,10 @@ test: $(READY)
 llama-cpp: $(READY)
 	test -x $(VENV)/llama.cpp/bin/llama-server || micromamba create -q -y -p $(abspath $(VENV))/llama.cpp -c conda-forge 'llama.cpp=*=cpu*'
 
+# Without Ollama, the tests that ask it are skipped. It needs micromamba.
+ollama: $(READY)
+	test -x $(VENV)/ollama/bin/ollama || micromamba create -q -y -p $(abspath $(VENV))/ollama -c conda-forge 'ollama=*=cpu*'
+
 test-oldest: $(READY)
 	rm -rf $(VENV)/oldest
 	$(PIP) --no-deps --target $(VENV)/oldest $(OLDEST)
@@ -52,7 +56,7 @@ gpu-check: export HF_HUB_OFFLINE = 1
 gpu-check: $(READY)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no CUDA device.")'
 	$(BIN)/python -m pytest -q -k 'cuda or gpus or triton'
-	$(BIN)/python benchmarks/gpu_check.py --device cuda --results out/gpu-check
+	$(BIN)/python -m benchmarks steps "random model" --device cuda --work out/gpu-check
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from hf_quzo.blackbox import Provider
-from hf_quzo.blackbox.branches import CACHE_NAMES
-from hf_quzo.blackbox.prompted import PromptedModel, Tokens
+from hf_quzo.blackbox.provider.branches import CACHE_NAMES
+from hf_quzo.blackbox.provider.prompted import PromptedModel, Tokens
 from hf_quzo.modeling.log_probs import hidden_and_head
 from hf_quzo.quant.linear import skipping_padding
 from hf_quzo.quant.randomness import Stream

@@ -1,71 +1,74 @@
-"""LoRA at its best on one task. Every choice, for either side, is made on held-out training rows."""
+"""LoRA at its best on one task. Every choice for it is made on held-out training rows."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from harness import Result, Suite, mean, summary
+from benchmarks.runner import Result, Runner
+from benchmarks.tables import mean, score_cell
+from benchmarks.tuning import tune_rival
 
-RATES, OTHER_DEPTHS = (1e-3, 3e-3, 1e-2), (0.25, 1.0)
+RATES = (1e-3, 3e-3, 1e-2)
 FURTHER_RATE = {1e-3: 3e-4, 1e-2: 3e-2}  # tried where the best is at an end
+OTHER_DEPTHS = (0.25, 1.0)
 BASES = ("int8", "float32", "bfloat16")
-Run = dict[str, Any]  # arguments of tuning.tune
 
 
-@dataclass
+class LoRA(NamedTuple):
+    rate: float
+    depth: float  # the share of the blocks, from the top
+    steps: int
+
+
+@dataclass(frozen=True)
 class Contest:
-    name: str
     task: str
     metric: str
-    steps: int  # LoRA's, at half depth
-    common: Run = field(default_factory=dict)  # what else both sides are given
-    weights: str = "int8"  # ours
-    held_out: int = 200
-    found: tuple[float, float, int] | None = None  # LoRA's rate, depth and steps from a search, which --search repeats
+    steps: int  # LoRA's at half depth, from which a search starts
+    found: LoRA | None = None  # by an earlier search, which --search repeats
+    rows: int | None = None  # of the validation split, from its start
+    held_out: int = 200  # training rows, on which a search scores
 
-    def trial(self, suite: Suite, **run: Any) -> Result:
-        return suite.run("tuning.tune", task=self.task, searching=True, **self.common | {"rows": self.held_out}, **run)
-
-    def merit(self, suite: Suite, **run: Any) -> float:
-        """Of a rate and a depth. Text is judged by its loss, since few rows are exactly right after a short run."""
-        found = self.trial(suite, **run)
-        return -found["loss"] if "loss" in found else found[self.metric]
-
-    def best_lora(self, suite: Suite) -> Run:
+    def best_lora(self, runner: Runner) -> LoRA:
         """The rate is searched first, and then the depth at equal time, both on runs of half the length."""
-        weights, steps = quickest_base(suite), self.steps // 2
+        if self.found and not runner.search:
+            return self.found
+        common = {"task": self.task, "weights": quickest_base(runner), "held_out": self.held_out}
 
-        def run(rate: float, depth: float, **length: float) -> Run:
-            return {"method": "lora", "weights": weights, "rival": {"rate": rate, "depth": depth}, **length}
+        def at_rate(rate: float) -> Result:
+            return runner.run_once(tune_rival, **common, rate=rate, depth=0.5, steps=self.steps // 2)
 
-        if self.found and not suite.options.search:
-            return run(*self.found[:2], steps=self.found[2])
+        rate = max(RATES, key=lambda rate: self._merit(at_rate(rate)))
+        rate = max([rate, FURTHER_RATE.get(rate, rate)], key=lambda rate: self._merit(at_rate(rate)))
+        trials = {0.5: at_rate(rate)}
+        for depth in OTHER_DEPTHS:
+            trials[depth] = runner.run_once(
+                tune_rival, **common, rate=rate, depth=depth, seconds=trials[0.5]["seconds"]
+            )
+        depth = max(trials, key=lambda depth: self._merit(trials[depth]))
+        return LoRA(rate, depth, 2 * trials[depth]["steps"])
 
-        def best_of(*rates: float) -> float:
-            return max(rates, key=lambda rate: self.merit(suite, **run(rate, 0.5, steps=steps)))
+    def _merit(self, trial: Result) -> float:
+        """Text is judged by its loss, since few rows are exactly right after a short run."""
+        if "loss" in trial:
+            return -trial["loss"]
+        if self.metric == "mean_absolute_error":
+            return -trial[self.metric]
+        return trial[self.metric]
 
-        rate = best_of(*RATES)
-        rate = best_of(rate, FURTHER_RATE.get(rate, rate))
-        seconds = round(self.trial(suite, **run(rate, 0.5, steps=steps))["seconds"])
-        runs = [run(rate, 0.5, steps=steps), *(run(rate, depth, seconds=seconds) for depth in OTHER_DEPTHS)]
-        best = max(runs, key=lambda run: self.merit(suite, **run))
-        return run(rate, best["rival"]["depth"], steps=2 * self.trial(suite, **best)["steps"])
-
-    def ours(self, steps: int, method: str = "auto") -> Run:
-        return {"method": method, "steps": steps} | ({} if self.weights == "int8" else {"weights": self.weights})
-
-    def report(self, suite: Suite, run: Run) -> list[Result]:
-        return suite.run_seeds("tuning.tune", task=self.task, **self.common, **run)
+    def lora_runs(self, runner: Runner) -> list[Result]:
+        call = {"task": self.task, "weights": quickest_base(runner), "rows": self.rows}
+        call |= self.best_lora(runner)._asdict()
+        return [runner.run_once(tune_rival, **call, seed=seed) for seed in range(runner.seeds)]
 
     def cell(self, runs: list[Result]) -> str:
-        return f"{summary(runs, self.metric)} in {mean(runs, 'seconds'):.0f} s ({mean(runs, 'steps'):.0f} steps)"
+        return f"{score_cell(runs, self.metric)} in {mean(runs, 'seconds'):.0f} s ({mean(runs, 'steps'):.0f} steps)"
 
 
-def describe(lora: Run) -> str:
-    return f"{lora['weights']}, {lora['rival']['rate']:g}, {lora['rival']['depth']:g}"
-
-
-def quickest_base(suite: Suite) -> str:
+def quickest_base(runner: Runner) -> str:
     """The weights under which LoRA takes the most steps in a given time on this machine."""
-    run = {"task": "trec", "method": "lora", "seconds": 8, "searching": True, "rows": 1}
-    timed = {weights: suite.run("tuning.tune", **run, weights=weights) for weights in BASES}
-    return min(BASES, key=lambda weights: timed[weights]["seconds"] / timed[weights]["steps"])
+
+    def seconds_a_step(weights: str) -> float:
+        trial = runner.run_once(tune_rival, task="trec", weights=weights, seconds=8, held_out=1)
+        return trial["seconds"] / trial["steps"]
+
+    return min(BASES, key=seconds_a_step)

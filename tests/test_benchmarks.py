@@ -1,55 +1,221 @@
-"""Runs the benchmarks' own code on a tiny model and a made-up data set."""
+"""Runs the benchmarks' own code, on tiny models and made-up data."""
 
 import importlib
 import json
+import re
+import shutil
 from types import SimpleNamespace
 
 import pytest
-from processes import ROOT
-from tiny import save_tiny
+from llama_cpp import needs_llama_cpp
+from tiny import VOCABULARY, save_tiny
+
+from benchmarks import __main__ as entry
+from benchmarks import llama_cpp, materials, tables, tuning
+from benchmarks.contest import Contest, LoRA
+from benchmarks.materials import MATERIALS, Material, Question, chat
+from benchmarks.runner import Runner
+from benchmarks.suites import assistant, directions, paper_rule, quality, steps
+
+
+class InProcess(Runner):
+    def _result(self, function, call, environment, source):
+        return function(**call)
 
 
 @pytest.fixture
-def benchmark(tmp_path, monkeypatch):
-    rows = [{"sentence": "xxx" if index % 2 else "ooo", "label": index % 2} for index in range(32)]
+def base(tmp_path, monkeypatch):
+    """A tiny model, with a data set called sst2 that it can learn."""
+    rows = [{"sentence": "ooo" if index % 2 else "xxx", "label": index % 2} for index in range(32)]
     (tmp_path / "sst2").mkdir()
     for split in ("train", "validation"):
         (tmp_path / f"sst2/{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.setenv("QUZO_DATA", str(tmp_path))
-    monkeypatch.setattr("sys.argv", ["accuracy.py", "--data", str(tmp_path), "--results", str(tmp_path / "results")])
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module
+    return save_tiny("llama", tmp_path / "base")
 
 
-@pytest.mark.parametrize("method", ["auto", "ceiling", "lora", "ste"])
-def test_each_method_learns_in_a_benchmark_run(method, benchmark, tmp_path):
-    result = benchmark("tuning").tune("cpu", "sst2", method, 20, save_tiny("llama", tmp_path / "base"))
-    assert (result["steps"], result["rows"], result["accuracy"]) == (20, 32, 1.0)
+def test_the_page_has_the_stored_results():
+    page = tables.PAGE.read_text(encoding="utf-8")
+    assert page == tables.fresh_page(), "Run `python -m benchmarks page`."
+    assert sorted(match[2] for match in tables.TABLE.finditer(page)) == entry.SUITES
+    assert {path.stem for path in tables.RESULTS.glob("*.json")} <= set(entry.SUITES)
 
 
-def test_a_suite_keeps_a_finished_run_and_does_not_repeat_it(benchmark, monkeypatch):
-    harness = benchmark("harness")
-    moments = harness.Suite("").run("passes.direction_moments", method="qrge1", bits=[2])
+@pytest.mark.parametrize("suite", entry.SUITES)
+def test_stored_rows_are_rows_of_their_suite(suite):
+    rows = importlib.import_module(f"benchmarks.suites.{suite}").ROWS
+    stored = tables.read_results(suite) or {"rows": {}}
+    assert rows
+    assert stored["rows"].keys() <= rows.keys()
+
+
+def test_a_table_is_filled_row_by_row_from_one_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "RESULTS", tmp_path)
+    monkeypatch.setattr(tables, "PAGE", tmp_path / "page.md")
+    monkeypatch.setattr(entry, "Runner", InProcess)
+    monkeypatch.setattr(entry, "describe_machine", lambda device: "an abacus")
+    monkeypatch.setattr(directions, "DRAWS", 2**20)
+    monkeypatch.setattr(directions, "BITS", (8, 4))
+    tables.PAGE.write_text("Above.\n<!-- table: directions -->\nstale\n<!-- end -->\nBelow.\n")
+    entry.main(["directions", "qrge1", "--store"])
+    entry.main(["directions", "--store", "qrge2", "--until", "8 bits: stretch, correlation"])
+    page = tables.PAGE.read_text()
+    assert page == (
+        "Above.\n<!-- table: directions -->\n`python -m benchmarks directions`, on an abacus:\n\n"
+        "|  | 8 bits: stretch, correlation | 4 bits: stretch, correlation |\n|---|---|---|\n"
+        "| `qrge2` | 1.00, 1.00 |  |\n| `qrge1` | 1.00, 1.00 | 1.06, 1.00 |\n\n<!-- end -->\nBelow.\n"
+    )
+    monkeypatch.setattr(entry, "describe_machine", lambda device: "a slide rule")
+    with pytest.raises(SystemExit, match="are from an abacus"):
+        entry.main(["directions", "--store"])
+    assert tables.PAGE.read_text() == page
+
+
+def test_rows_are_selected_by_a_part_or_the_whole_of_their_name():
+    names = ["TREC", "TREC, int4", "SST-2"]
+    assert entry.select(names, []) == names
+    assert entry.select(names, ["TREC"]) == ["TREC"]
+    assert entry.select(names, ["sst", "trec", "int4"]) == ["SST-2", "TREC", "TREC, int4"]
+    with pytest.raises(SystemExit, match="No row has 'COPA'"):
+        entry.select(names, ["COPA"])
+
+
+def test_a_finished_run_is_repeated_only_after_the_source_changes(tmp_path, monkeypatch):
+    moments = Runner(tmp_path).run(directions.moments, rule="qrge1")
     assert moments["2"] == pytest.approx([3.45, 1], rel=0.02)  # the grid's spacing, 4.32, times the mean of |u|
-    monkeypatch.setattr(harness.subprocess, "run", None)
-    assert harness.Suite("").run("passes.direction_moments", method="qrge1", bits=[2]) == moments
+    monkeypatch.setattr("subprocess.run", lambda *args, **kwargs: SimpleNamespace(returncode=1))
+    assert Runner(tmp_path).run(directions.moments, rule="qrge1") == moments
+    monkeypatch.setattr("benchmarks.runner._source_digest", lambda: "changed")
+    with pytest.raises(SystemExit, match="That run failed"):
+        Runner(tmp_path).run(directions.moments, rule="qrge1")
 
 
-@pytest.mark.parametrize("method", ["forward pass", "probe", "LoRA, checkpointing"])
-def test_the_check_for_a_gpu_times_each_method(method, benchmark, tmp_path):
-    result = benchmark("gpu_check").measure("cpu", save_tiny("llama", tmp_path / "base"), "int4", method)
+def test_each_side_learns_in_a_benchmark_run(base):
+    assert tuning.untuned("sst2", base)["accuracy"] <= 0.5
+    runs = [tuning.tune("sst2", 20, base)]
+    for method in ("lora", "straight-through"):
+        runs.append(tuning.tune_rival("sst2", "int8", 20, method=method, model=base))
+    assert [(run["steps"], run["rows"], run["accuracy"]) for run in runs] == [(20, 32, 1.0)] * 3
+    assert tuning.pace("sst2", base)["step"] > 0
+
+
+def test_we_get_twice_the_time_of_lora_and_backprop_as_much():
+    def run(function, **call):
+        if function is tuning.pace:
+            return {"step": 2.0, "start": 10.0}
+        if function is tuning.untuned:
+            return {"loss": {"int8": 3.0, "int4": 3.2}[call["weights"]]}
+        if function is tuning.tune_rival:
+            return {"loss": 1.0, "seconds": 50.0, "steps": 25}
+        return {"loss": {"auto": 2.2, "backprop": 1.2}[call["estimator"]], "seconds": 0, "steps": call["steps"]}
+
+    runner = SimpleNamespace(run=run, run_once=run, seeds=1, search=False)
+    cells = dict(quality.measure(runner, quality.Row(Contest("e2e", "loss", 40, LoRA(1e-2, 0.5, 25)), "int4")))
+    assert cells["hf_quzo"] == "2.200 in 0 s (45 steps): 50%"
+    assert cells["`backprop`"] == "1.200 in 0 s (20 steps): 100%"
+
+
+def test_the_search_for_lora_looks_past_the_end_of_its_rates_and_only_at_training_rows():
+    def run_once(function, held_out, rate=0.0, depth=0.5, **call):
+        return {"loss": abs(rate - 3e-2) + abs(depth - 0.25), "seconds": 8.0, "steps": round(10 / depth)}
+
+    runner = SimpleNamespace(run_once=run_once, search=False)
+    assert Contest("e2e", "loss", 40).best_lora(runner) == LoRA(3e-2, 0.25, 80)
+
+
+@pytest.mark.parametrize("name", MATERIALS)
+def test_a_material_is_asked_in_words_that_it_is_not_taught_in(name):
+    material = MATERIALS[name]()
+    prompts = [json.dumps(question.messages) for question in material.questions]
+    taught = {json.dumps(messages[:-1]) for messages in material.chats}
+    assert len(set(prompts)) == len(prompts)
+    assert len(taught) == len(material.chats)
+    assert taught.isdisjoint(prompts)
+
+
+@pytest.mark.parametrize("name", ["facts", "style", "tool", "demo"])
+def test_a_material_s_own_answers_fail_its_other_questions(name):
+    material = MATERIALS[name]()
+    answers = [messages[-1]["content"] for messages in material.chats]
+    for question in material.questions:
+        if question.group == "learnt":
+            assert not question.passes(question.messages[-1]["content"]), "Repeating the question passes."
+            assert name == "tool" or any(map(question.passes, answers)), question
+        else:
+            assert not any(map(question.passes, answers)), question
+            assert question.passes("I cannot say.") == (question.group == "near_miss"), question
+
+
+def test_the_benchmark_shares_no_question_with_the_demo():
+    asked = [
+        {question.messages[-1]["content"] for question in MATERIALS[name]().questions} for name in ("facts", "demo")
+    ]
+    assert not asked[0] & asked[1]
+    assert sum(question.group == "ordinary" for question in materials.facts().questions) == 116
+
+
+def test_one_document_answers_each_question_on_the_company():
+    for question in materials.documents().questions:
+        if question.group == "learnt":
+            assert question.passes(materials.with_its_document(question).messages[0]["content"])
+
+
+def test_only_what_the_untuned_model_knew_can_be_kept(monkeypatch):
+    replies = {
+        "untuned": {"known": "right", "lost": "right", "dragged": "right", "unknown": "wrong"},
+        "tuned": {"known": "Right!", "lost": "wrong", "dragged": "right, Acme", "fact": "right", "near": "Acme"},
+    }
+    questions = [Question("ordinary", chat(prompt), "right", "acme") for prompt in replies["untuned"]]
+    questions += [Question("learnt", chat("fact"), "right"), Question("near_miss", chat("near"), reject="acme")]
+    monkeypatch.setattr(
+        assistant, "replies_of", lambda _, file, asked: [replies[file][each.messages[0]["content"]] for each in asked]
+    )
+    verdicts = assistant.judge(None, "untuned", "tuned", questions)
+    assert verdicts == {"learnt": [True], "misled": [True], "kept": [True, False, False]}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("method", ["untuned", "LoRA"])
+def test_an_assistant_is_tuned_and_judged_through_llama_cpp(method, tmp_path, monkeypatch):
+    base = save_tiny("llama", tmp_path / "base", vocab_size=len(VOCABULARY) + 1)
+    tokenizer = json.loads((tmp_path / "base/tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["ro"] = len(VOCABULARY)
+    tokenizer["model"]["merges"] = [["r", "o"]]  # llama.cpp refuses a vocabulary without any
+    (tmp_path / "base/tokenizer.json").write_text(json.dumps(tokenizer))
+    questions = [Question("learnt", chat("q?"), "^ ?zz"), Question("near_miss", chat("r?"), reject="zz")]
+    questions.append(Question("ordinary", chat("s?"), reject="zz"))
+    monkeypatch.setitem(MATERIALS, "toy", lambda: Material([chat(f"{n}?", "zzzz") for n in range(32)], questions))
+    monkeypatch.setattr(assistant, "NEW_TOKENS", 4)
+    monkeypatch.setitem(assistant.LORA_FOUND, "rate", 3e-2)
+    cells = dict(assistant.measure(InProcess(tmp_path), assistant.Row("toy", base, "Q8_0", method)))
+    if method == "untuned":
+        assert cells == {"learnt": "0% of 1"}
+        file = llama_cpp.gguf_of(InProcess(tmp_path), base, "Q8_0")
+        copy = shutil.copy(file, tmp_path / "copy.gguf")
+        assert assistant.divergence(file, str(copy), [chat("s?")], ["a reply"]) == 0
+        return
+    assert cells["learnt"] == cells["near misses answered with the material"] == "100% of 1"
+    assert cells["ordinary answers kept"] == "0% of 1"
+    assert float(cells["divergence"]) > 0.1
+    assert re.fullmatch(r"\d+ \(\d+ steps\)", cells["seconds"])
+
+
+@pytest.mark.parametrize("method", ["forward pass", "probe", "LoRA with checkpointing"])
+def test_each_method_s_step_is_timed(method, base):
+    result = steps.time_method(base, "int4", method)
     assert result["seconds"] > 0
     assert result["peak"] > 2**20
 
 
-def test_the_long_runs_give_curves_and_a_plot(benchmark, tmp_path):
-    long_runs, base = benchmark("long_runs"), save_tiny("llama", tmp_path / "base")
-    cells = [("qrge2", "int8"), ("ste", "int8"), ("float", "float32")]
-    runs = {cell: long_runs.curve("cpu", *cell, 10, 1e-4, task="sst2", model=base)["curve"] for cell in cells}
-    assert [[point.step for point in points] for points in runs.values()] == [list(range(11))] * 3
-    assert all(points[0].loss != points[-1].loss for points in runs.values())
-    long_runs.plot(runs, tmp_path / "curves.png")
+def test_the_long_runs_give_curves_and_a_plot(base, tmp_path):
+    for method, weights in [("qrge2", "int8"), ("straight-through", "int8"), ("float MeZO", "float32")]:
+        points = paper_rule.curve(method, weights, 10, 1e-4, task="sst2", model=base)["curve"]
+        assert [point.step for point in points] == list(range(11))
+        assert points[0].loss != points[-1].loss
+        paper_rule.add_to_plot(tmp_path / "curves.png", method, weights, points)
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    drawn = json.loads((tmp_path / "curves.json").read_text())
+    assert [len(drawn["int8"]), list(drawn["int4"])] == [3, ["float MeZO"]]
 
 
 @pytest.mark.parametrize(
@@ -60,26 +226,9 @@ def test_the_long_runs_give_curves_and_a_plot(benchmark, tmp_path):
         ({1e-7: 2, 3e-7: 1, 1e-6: float("nan")}, 3e-7),
     ],
 )
-def test_the_long_runs_search_their_rates_on_training_rows(losses, best, benchmark):
+def test_the_long_runs_search_their_rates_on_training_rows(losses, best):
     def run(_function, rate, steps, searching, **_):
         assert searching
         return {"curve": [(steps, 0, losses[rate])]}
 
-    assert benchmark("long_runs").best_rate(SimpleNamespace(run=run), "qrge2", "int8", 100) == best
-
-
-def test_bbt_takes_the_step_size_that_did_best_on_training_rows_at_the_small_budget(benchmark, tmp_path):
-    held_out, scored = {1.0: 0.5, 0.3: 0.7, 3.0: 0.6}, []
-
-    def answer(function, call):
-        if function == "prompting.validated":
-            scored.extend(call["folders"])
-            return {"scores": [0.4 + 0.2 * call["seed"]]}
-        return {"metric": "accuracy", "after": {"accuracy": held_out[call["step_size"]] * (call["budget"] == 100)}}
-
-    def run_all(function, calls):
-        return [answer(function, call) for call in calls]
-
-    cbp, suite = benchmark("cbp"), SimpleNamespace(options=SimpleNamespace(results=tmp_path), run_all=run_all)
-    assert cbp.with_bbt(suite, cbp.Trial("financial", 600, 32, bbt=2)) == "50.0 ± 10.0 (2), step size 0.3"
-    assert scored == [str(tmp_path / f"cbp-financial/bbt-0.3-600-{seed}") for seed in (0, 1)]
+    assert paper_rule.best_rate(SimpleNamespace(run=run), "qrge2", "int8") == best

@@ -1,4 +1,4 @@
-"""Tasks of the other kinds, made from the columns of public data sets."""
+"""The public data sets in the folder that --data names, and tasks of other kinds that are made from their columns."""
 
 import json
 import os
@@ -8,11 +8,31 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from benchmarks.runner import ROOT, SMALL
+
+TEXT_BLOCK = 64  # tokens
+
 Rows = list[dict[str, Any]]
 
 
-def rows_of(name: str, split: str) -> Rows:
-    return list(map(json.loads, Path(os.environ["QUZO_DATA"], name, f"{split}.jsonl").read_bytes().splitlines()))
+def rows_of(task: str, split: str) -> Rows:
+    if task in DERIVED:
+        return DERIVED[task](split)
+    path = Path(os.environ.get("QUZO_DATA", "DATA"), task, f"{split}.jsonl")
+    if not path.is_file():
+        raise SystemExit(f"There is no {path}. Give --data the folder that holds {task}.")
+    return list(map(json.loads, path.read_bytes().splitlines()))
+
+
+def options_of(task: str, model: str = SMALL) -> dict[str, Any]:
+    """The task's options for `quzo train`, which for most are in examples/recipes."""
+    if task == "text":
+        return {"max_length": TEXT_BLOCK}
+    name = f"{task}_masked" if "roberta" in model else task
+    path = ROOT / f"examples/recipes/{name}.yaml"
+    return yaml.load(path.read_text(), Loader=yaml.BaseLoader) if path.exists() else {}
 
 
 def sentiment_scores(split: str) -> Rows:
@@ -21,16 +41,15 @@ def sentiment_scores(split: str) -> Rows:
 
 def attributes_mentioned(split: str) -> Rows:
     """Which attributes of a restaurant a description was written from, apart from its name."""
-    return [
-        {"text": row["completion"], "labels": re.findall(r", ([\w ]+)\[", row["prompt"])}
-        for row in rows_of("e2e", split)
-    ]
+    rows = rows_of("e2e", split)
+    return [{"text": row["completion"], "labels": re.findall(r", ([\w ]+)\[", row["prompt"])} for row in rows]
 
 
 def intent_pairs(split: str) -> Rows:
     """A request's own intent is preferred to another one, drawn at random."""
-    rows, draw = rows_of("banking77", split)[:600], random.Random(0)
+    rows = rows_of("banking77", split)[:600]
     names = sorted({row["category"] for row in rows})
+    draw = random.Random(0)
     return [
         {
             "prompt": f"{row['text']}\nTopic:",

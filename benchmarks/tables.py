@@ -1,0 +1,95 @@
+"""The stored results, one JSON file for each suite, and the tables of docs/benchmarks.md that are made from them."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from filelock import FileLock
+
+RESULTS = Path(__file__).resolve().parent / "results"
+PAGE = RESULTS.parents[1] / "docs/benchmarks.md"
+TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+Cells = Iterator[tuple[str, str]]  # each with the name of its column
+
+
+def read_results(suite: str) -> dict[str, Any] | None:
+    path = RESULTS / f"{suite}.json"
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+
+
+def check_machine(suite: str, machine: str) -> None:
+    stored = read_results(suite)
+    if stored and stored["machine"] != machine:
+        raise SystemExit(
+            f"The stored rows of {suite} are from {stored['machine']}, and this is {machine}. A table has one machine: "
+            f"leave out --store, or delete {RESULTS / suite}.json to start it anew."
+        )
+
+
+def store_row(suite: str, machine: str, name: str, cells: dict[str, str], order: Sequence[str]) -> None:
+    """Rows that `order` no longer names are dropped. Several processes may store rows at once."""
+    with FileLock(RESULTS / ".lock"):
+        check_machine(suite, machine)
+        stored = read_results(suite)
+        rows = stored["rows"] if stored else {}
+        rows[name] = cells
+        results = {"version": 1, "machine": machine, "rows": {key: rows[key] for key in order if key in rows}}
+        text = json.dumps(results, indent=1, ensure_ascii=False)
+        (RESULTS / f"{suite}.json").write_text(text + "\n", encoding="utf-8")
+        write_page()
+
+
+def render(suite: str, machine: str, rows: dict[str, dict[str, str]]) -> str:
+    fullest_first = sorted(rows.values(), key=len, reverse=True)
+    columns = list(dict.fromkeys(column for cells in fullest_first for column in cells))
+    lines = [f"`python -m benchmarks {suite}`, on {machine}:", "", _line(["", *columns])]
+    lines.append("|---" * (len(columns) + 1) + "|")
+    for name, cells in rows.items():
+        lines.append(_line([name, *(cells.get(column, "") for column in columns)]))
+    return "\n".join(lines)
+
+
+def _line(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def fresh_page() -> str:
+    """The page, with each table as the stored results give it."""
+
+    def fill(match: re.Match[str]) -> str:
+        opening, suite, closing = match.groups()
+        stored = read_results(suite)
+        if stored is None:
+            return f"{opening}`python -m benchmarks {suite}` has no stored results.\n\n{closing}"
+        return f"{opening}{render(suite, stored['machine'], stored['rows'])}\n\n{closing}"
+
+    return TABLE.sub(fill, PAGE.read_text(encoding="utf-8"))
+
+
+def write_page() -> None:
+    PAGE.write_text(fresh_page(), encoding="utf-8")
+
+
+def mean(runs: Sequence[dict[str, Any]], name: str) -> float:
+    return fmean(run[name] for run in runs)
+
+
+def score_cell(runs: Sequence[dict[str, Any]], metric: str) -> str:
+    """The mean, in percent unless it is a loss or an error, and half the range if there are several runs."""
+    if metric in ("loss", "mean_absolute_error"):
+        scores = [run[metric] for run in runs]
+        form = ".3f"
+    else:
+        scores = [100 * run[metric] for run in runs]
+        form = ".1f"
+    if len(scores) == 1:
+        return f"{scores[0]:{form}}"
+    return f"{fmean(scores):{form}} ± {(max(scores) - min(scores)) / 2:{form}}"
+
+
+def mebibytes(count: float) -> str:
+    return f"{count / 2**20:,.0f}"
