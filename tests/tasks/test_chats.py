@@ -53,14 +53,14 @@ def turns(*texts, **last):
 
 
 def encoded(row, template=STYLES["chatml"][0] + "{% endif %}", adds_bos=False, **options):
-    """The text that the model reads, the stretches of it that are taught, its tokens and the tokenizer."""
+    """Of the last row: the text that the model reads, its supervised stretches, its tokens and the tokenizer."""
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<|im_start|>", "<|h|>", "<|/h|>", *(end for _, end in STYLES.values())], special_tokens=True)
     tokenizer.chat_template, tokenizer.add_bos_token = template, adds_bos
     table = read_splits([row])[0]
     task = infer_task(table, TaskOptions(**options))
     scorer = scorer_for(task, tokenizer, tiny_config("llama"))
-    batch = scorer.collate(scorer.encode_all(task.examples(table.rows)[0], training=True)[0])
+    batch = scorer.collate(scorer.encode_all(task.examples(table.rows)[0], training=True)[0][-1:])
     ids, places = [*batch["input_ids"][0].tolist(), int(batch["targets"][-1])], (batch["positions"] + 1).tolist()
     assert [ids[place] for place in places] == batch["targets"].tolist()
     taught = "".join("\0" * (place - 1 not in places) + tokenizer.decode(ids[place]) for place in places)
@@ -69,12 +69,14 @@ def encoded(row, template=STYLES["chatml"][0] + "{% endif %}", adds_bos=False, *
 
 @pytest.mark.parametrize("style", STYLES)
 def test_every_reply_is_taught_with_the_templates_own_end_token(style):
-    (template, end), messages = STYLES[style], turns("Hi", "Hello", "Hello", "Hi", reasoning_content="Hm")
+    (template, end), messages = STYLES[style], turns("Hi", "Hello", "Hello", "Hi")
+    if style == "qwen3":  # which rewrites earlier turns, so the last reply has a row of its own
+        messages[-1]["reasoning_content"] = "Hm"
     _, taught, ids, tokenizer = encoded({"messages": messages}, template + "{% endif %}", adds_bos=True)
     whole = tokenizer.apply_chat_template(messages)["input_ids"]
     assert ids == whole[: len(ids)]
     assert tokenizer.decode(whole[len(ids) :]).strip() in ("", "</s>")
-    assert taught == [f"Hello{end}", "<think>Hm</think>" * (style == "qwen3") + f"Hi{end}"]
+    assert taught == ([f"<think>Hm</think>Hi{end}"] if style == "qwen3" else [f"Hello{end}", f"Hi{end}"])
 
 
 SYSTEM = [{"role": "system", "content": "Be kind."}]
@@ -129,11 +131,6 @@ def test_replies_that_are_marked_as_bad_are_never_taught():
     table = read_splits(rows)[0]
     examples, dropped = infer_task(table).examples(table.rows)
     assert ([example.answer for example in examples], dropped) == (["kind"], {"label: false": 1})
-
-
-def test_a_long_chat_loses_whole_early_turns_and_keeps_its_system_prompt():
-    messages = SYSTEM + turns("first question", "first reply", "second", "2", "third", "3")
-    assert encoded({"messages": messages}, max_length=80)[0] == encoded({"messages": SYSTEM + messages[3:]})[0]
 
 
 def test_a_turn_cannot_write_control_tokens():

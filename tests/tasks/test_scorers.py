@@ -46,9 +46,9 @@ def test_options_are_scored_by_their_likelihood_however_many_there_are():
 
 def test_truncation_keeps_the_answer_the_template_and_the_passage_that_holds_the_answer():
     row = {
-        "context": "filler " * 60 + "Zed" + " filler" * 60,
+        "context": "Fill. Zed won. " + "Fill it. " * 60,
         "question": "Who?",
-        "answers": {"text": ["Zed"], "answer_start": [420]},
+        "answers": {"text": ["Zed"], "answer_start": [6]},
     }
     _, scorer, (encoded,) = prepared([row], max_length=80)
     decode = scorer.encoder.tokenizer.decode

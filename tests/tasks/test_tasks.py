@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from hf_quzo.tasks import (
     take_shots,
 )
 from hf_quzo.tasks.metrics import compare
+from hf_quzo.tasks.task_file import task_as_json
 
 DATA = Path(os.environ.get("QUZO_DATA", ROOT.parent / "shared/data"))
 KINDS = {
@@ -125,3 +127,11 @@ def test_text_metrics():
         task, examples, [Prediction("red fox.", token_losses=[1, 1, 1]), Prediction("one", token_losses=[5])]
     ).metrics
     assert [metrics[name] for name in ("exact_match", "f1", "loss")] == pytest.approx([0, 5 / 6, 2])
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/stored/v*/tasks/*.json")), ids=lambda path: path.stem)
+def test_a_stored_task_keeps_every_field_and_reads_control_tokens_as_it_did(path):
+    stored = json.loads(path.read_text())
+    again = json.loads(task_as_json(load_task(path)))
+    assert again | stored | {"version": 3} == again
+    assert again.get("control_tokens", False) == stored.get("control_tokens", False)

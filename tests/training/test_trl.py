@@ -82,3 +82,55 @@ def test_trls_own_config_is_taken_without_its_learning_rate(base, tmp_path):
     assert (trainer.args.learning_rate, trainer.args.max_length) == (None, 9)
     with pytest.raises(QuZOError, match="Leave learning_rate unset"):
         sft(base, tmp_path, learning_rate=2e-5)
+
+
+def chat(*texts):
+    return [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in enumerate(texts)]
+
+
+def prepared(base, folder, rows, **settings):
+    """Of each row that the trainer will read, the text and the part of it that is in the loss."""
+    trainer = QuZOSFTTrainer(
+        base, QuZOSFTConfig(str(folder), **QUIET | settings), train_dataset=Dataset.from_list(rows)
+    )
+    decode = trainer.processing_class.decode
+    return [
+        (decode(row["input_ids"]), decode([label for label in row["labels"] if label != -100]))
+        for row in trainer.train_dataset
+    ]
+
+
+def test_sft_learns_every_reply_of_a_chat_past_the_models_context(base, tmp_path):
+    messages = chat(*(f"{side}{n}." for n in range(60) for side in "QA"))
+    rows = prepared(base, tmp_path, [{"messages": messages}])
+    assert "".join(supervised for _, supervised in rows) == "".join(f"A{n}.</s>" for n in range(60))
+
+
+def test_sft_leaves_out_and_counts_a_row_that_it_would_cut_and_splits_plain_text(base, tmp_path):
+    rows = [{"prompt": "Q", "completion": " A"}, {"prompt": "Q", "completion": " A" * 20}]
+    with pytest.warns(UserWarning, match="Left out 1 rows with more than 16 tokens"):
+        assert prepared(base, tmp_path, rows, max_length=16) == [("Q A</s>", " A</s>")]
+    blocks = prepared(base, tmp_path, [{"text": "abcdefghij" * 4}], max_length=16)
+    assert "".join(text for text, _ in blocks) == "abcdefghij" * 4 + "</s>"
+
+
+def test_sft_keeps_a_masked_reply_out_of_the_loss_and_refuses_an_image(base, tmp_path):
+    messages = [message | {"weight": int(n == 3)} for n, message in enumerate(chat("a", "rude", "b", "kind"))]
+    assert [supervised for _, supervised in prepared(base, tmp_path, [{"messages": messages}])] == ["kind</s>"]
+    parts = [[{"type": kind, "text": "a"}] for kind in ("image", "text")]
+    with pytest.raises(QuZOError, match="only text can be learnt"):
+        prepared(base, tmp_path, [{"messages": chat(*parts)}])
+
+
+def test_a_short_run_prepares_only_a_sample_of_a_large_data_set(base, tmp_path):
+    assert len(prepared(base, tmp_path, [{"text": f"{n}"} for n in range(20_000)])) == 2_000
+    args = QuZODPOConfig(str(tmp_path), **QUIET | {"max_steps": 1}, precompute_ref_log_probs=True)
+    assert len(QuZODPOTrainer(base, args=args, train_dataset=PREFERENCES).train_dataset) == 16
+
+
+def test_dpo_keeps_the_prompt_and_the_chosen_reply_whole_or_leaves_the_pair_out(base, tmp_path):
+    rows = [{"prompt": "Q", "chosen": " a" * times, "rejected": " b" * 20} for times in (1, 20)]
+    args = QuZODPOConfig(str(tmp_path), **QUIET, max_length=16)
+    with pytest.warns(UserWarning, match="Left out 1 rows"):
+        (row,) = QuZODPOTrainer(base, args=args, train_dataset=Dataset.from_list(rows)).train_dataset
+    assert [len(row[name]) for name in ("prompt_ids", "chosen_ids", "rejected_ids")] == [1, 3, 15]

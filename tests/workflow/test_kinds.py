@@ -2,6 +2,7 @@
 
 import io
 import json
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -14,7 +15,8 @@ import hf_quzo
 from hf_quzo import Predictor, QuZOError, workflow
 from hf_quzo.cli import main
 from hf_quzo.tasks import Generation, Prediction, score
-from hf_quzo.workflow import memory
+from hf_quzo.tasks.scorers.pairs import PairScorer
+from hf_quzo.workflow import length_limit, memory
 from hf_quzo.workflow.job import Job
 from hf_quzo.workflow.run_train import read_job
 
@@ -184,3 +186,40 @@ def test_short_options_are_learnt_as_text_and_labels_are_not(task, preset, tmp_p
     job = Job.prepare(save_tiny("llama", tmp_path / "base"), *read_job(data, None, None, None, options), None)
     trainer = job.trainer(job.load(), job.config(tmp_path / "out", max_steps=1), [])
     assert trainer.choose_estimator().state.get("regime") == preset
+
+
+def test_a_short_run_encodes_and_scores_only_a_sample_of_many_rows(tuned):
+    rows = [{"prompt": f"{n}", "completion": f"{n + 1}"} for n in range(20_000)]
+    data = workflow.train(tuned / "base", rows, max_steps=30, dry_run=True, quiet=True)["data"]
+    assert (data["train_rows"], data["unread_rows"], data["held_out_rows"]) == (2_000, 16_000, 480)
+
+
+def test_dpo_takes_baselines_of_only_the_pairs_that_it_reads(tuned, tmp_path, monkeypatch):
+    counts = []
+    with_baselines = PairScorer.with_baselines
+
+    def counting(self, model, rows, batch_size):
+        counts.append(len(rows))
+        return with_baselines(self, model, rows, batch_size)
+
+    monkeypatch.setattr(PairScorer, "with_baselines", counting)
+    workflow.train(tuned / "base", KINDS["preference"], tmp_path, max_steps=2, quiet=True)
+    assert counts == [32]
+
+
+def test_a_data_frame_is_read_as_its_rows_are(tuned, tmp_path):
+    frame = datasets.Dataset.from_list(KINDS["regression"]).to_pandas()
+    results = workflow.train(tuned / "base", frame, tmp_path, eval_data=frame[:9], max_steps=1, quiet=True)
+    assert (results["data"]["train_rows"], results["after"]["rows"]) == (120, 9)
+
+
+def test_the_length_limit_follows_the_memory_and_the_batch(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=8 * 2**30))
+    config = tiny_model().config
+    assert [length_limit.length_in_memory(config, rows) for rows in (16, 64, 10_000)] == [32_768, 8_192, 1_024]
+
+
+def test_a_predictor_warns_of_a_text_that_it_cut(tuned):
+    with pytest.warns(UserWarning, match="Truncated 1 rows"):
+        Predictor.from_pretrained(tuned / "regression")("4 + " * 50)

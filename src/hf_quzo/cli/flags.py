@@ -41,8 +41,8 @@ def add_task(parser: Parser, *, limits: bool = True) -> None:
 
 
 def add_limits(add: Any) -> None:
-    add("--max_length", type=int, metavar="N", help="tokens a row (512; 1024 for generation and 128 for text)")
-    add("--max_new_tokens", type=int, metavar="N", help="the longest text to generate")
+    add("--max_length", type=int, metavar="N", help="tokens a row (what the model's context and the memory allow)")
+    add("--max_new_tokens", type=int, metavar="N", help="the longest text to generate (from the training answers)")
     add("--task_file", metavar="FILE", help="use the task that was saved with another model")
 
 

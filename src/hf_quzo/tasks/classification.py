@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 @dataclass(frozen=True, kw_only=True)
 class Classification(Task):
-    kind, version = "classification", 1
+    kind = "classification"
 
     labels: tuple[Label, ...]
     label_words: tuple[str, ...]
@@ -47,7 +47,7 @@ class Classification(Task):
             return Example(prompt, self.label_words)
         key = label_key(lookup(row, self.label_column))
         if key not in self._indices:
-            raise UnusableRow(f"{UNKNOWN_LABEL} {key[:40]!r}" if key not in ("", _UNLABELLED) else "no label")
+            raise UnusableRow("no label") if key in ("", _UNLABELLED) else UnusableRow(UNKNOWN_LABEL, key[:40])
         return Example(prompt, self.label_words, self._indices[key])
 
     def label(self, row: Row, prediction: int) -> Label:

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from hf_quzo.tasks.cells import as_nested, as_number, as_text, label_key, lookup, split_labels
-from hf_quzo.tasks.conversations import is_conversation
+from hf_quzo.tasks.chat_forms import is_conversation
 from hf_quzo.tasks.files import Table
 from hf_quzo.tasks.multiple_choice import read_options
 
@@ -32,7 +32,7 @@ ANSWER_NAMES = _words("answer answers completion output response target reply su
 INSTRUCTION_NAMES = _words("instruction question query")
 CONTEXT_NAMES = _words("system context contexts passage article document paragraph story premise")
 _WEAK_LABEL_NAMES = _words("type team department queue genre rating stars outcome result spam")
-_INPUT_NAMES = INSTRUCTION_NAMES | CONTEXT_NAMES | _words("text sentence prompt input hypothesis")
+INPUT_NAMES = INSTRUCTION_NAMES | CONTEXT_NAMES | _words("text sentence prompt input hypothesis")
 _GIVEAWAY_NAMES = _words("answer explanation exp rationale solution prediction")
 _BOOKKEEPING_NAMES = _words(
     "id idx index uuid date time timestamp year url split fold confidence prediction at created"
@@ -158,7 +158,7 @@ def rank_label_columns(columns: list[Column]) -> list[Column]:
             # Beside a category, `agent_reply` or a ticket's `summary` is more likely a by-product.
             is_sure = len(column.words) == 1 and column.words != ("summary",)
             return 4 if is_sure or column.is_categorical else 1
-        if not column.is_categorical or column.is_named(_BOOKKEEPING_NAMES | _INPUT_NAMES):
+        if not column.is_categorical or column.is_named(_BOOKKEEPING_NAMES | INPUT_NAMES):
             return 0
         return 3 if column.is_named(CATEGORY_NAMES) else 2 if column.is_named(_WEAK_LABEL_NAMES) else 1
 
@@ -175,7 +175,7 @@ def find_input_columns(columns: list[Column], rows: list[dict[str, Any]]) -> lis
     usable = [column for column in flat if not column.is_named(_GIVEAWAY_NAMES | _BOOKKEEPING_NAMES | LABEL_NAMES)]
     usable = [column for column in usable if LABEL_NAMES.isdisjoint(column.words[:1])] or usable  # label_text
     named = [
-        column for column in usable if column.is_named(_INPUT_NAMES) and (column.is_verbal or len(column.words) == 1)
+        column for column in usable if column.is_named(INPUT_NAMES) and (column.is_verbal or len(column.words) == 1)
     ]
     chosen = [column for column in usable if (column.is_prose and not column.is_stamp) or column in named]
     if not chosen and usable:

@@ -14,9 +14,10 @@ class Corpus(Generation):
 
     kind = "text"
 
-    max_length: int = 128  # of the blocks into which the texts are packed
+    max_length: int | None = 128  # of the blocks into which the texts are packed
 
     def example(self, row: Row, *, labelled: bool = True) -> Example:
-        if not (text := as_written(lookup(row, self.label_column))).strip():
+        text = as_written(lookup(row, self.label_column))
+        if not text.strip():
             raise UnusableRow("no text")
-        return Example(Prompt(("", ""), (text,)), references=(text,) * labelled)
+        return Example(Prompt(("", ""), (text,)), references=(text,) if labelled else ())

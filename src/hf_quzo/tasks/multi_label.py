@@ -41,7 +41,7 @@ class MultiLabel(Task):
         if not items and cell not in ([], "[]"):  # an empty cell may just not have been labelled yet
             raise UnusableRow("no label")
         if unknown := keys - self._indices.keys():
-            raise UnusableRow(f"{UNKNOWN_LABEL} {min(unknown)[:40]!r}")
+            raise UnusableRow(UNKNOWN_LABEL, min(unknown)[:40])
         target = tuple(sorted(map(self._indices.__getitem__, keys)))
         return Example(
             self._prompt(row),

@@ -26,7 +26,7 @@ class Option:
 
 @dataclass(frozen=True, kw_only=True)
 class MultipleChoice(Task):
-    kind, version = "multiple_choice", 1
+    kind = "multiple_choice"
 
     choice_columns: tuple[str, ...]  # one column that lists the options, or one column for each
     answer_format: str

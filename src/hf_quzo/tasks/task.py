@@ -1,5 +1,6 @@
 """What every task has in common: it turns rows into examples, as text, with no model in sight."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -30,7 +31,24 @@ class Example:
 
 
 class UnusableRow(Exception):
-    """A row makes no example. The message is the reason under which it is counted."""
+    """A row makes no example. The message is the reason under which it is counted.
+
+    Args:
+        reason: What the row has or lacks, in our own words.
+        detail: What the user's data or template says, which is shown but never stored.
+    """
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason}: {detail!r}" if detail else reason)
+
+
+def without_detail(message: str) -> str:
+    """The reason alone, from the message of an `UnusableRow`."""
+    return re.split(r": ['\"]", message)[0]
+
+
+def too_long(limit: int) -> UnusableRow:
+    return UnusableRow(f"more than {limit:,} tokens that cannot be cut (--max_length)")
 
 
 def malformed(place: str, fault: Malformed) -> QuZOError:
@@ -40,11 +58,10 @@ def malformed(place: str, fault: Malformed) -> QuZOError:
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
     kind: ClassVar[str]
-    version: ClassVar[int] = 2  # of the task file that can hold it
 
     template: str
     label_column: str
-    max_length: int = 512  # tokens of prompt and answer together
+    max_length: int | None = None  # tokens of prompt and answer together; None for the model's context
 
     @property
     def input_columns(self) -> list[str]:

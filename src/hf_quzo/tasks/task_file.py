@@ -20,11 +20,11 @@ KINDS: dict[str, type[Task]] = {
     task.kind: task for task in (Classification, MultipleChoice, Generation, Corpus, Preference, MultiLabel, Regression)
 }
 
-_VERSION = 2
+_VERSION = 3
 
 
 def task_as_json(task: Task) -> str:
-    return json.dumps({"version": task.version, "kind": task.kind, **asdict(task)}, indent=2, ensure_ascii=False)
+    return json.dumps({"version": _VERSION, "kind": task.kind, **asdict(task)}, indent=2, ensure_ascii=False)
 
 
 def save_task(task: Task, folder: str | Path) -> None:

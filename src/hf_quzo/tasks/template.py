@@ -1,7 +1,7 @@
 """Templates, and the prompts that they make of rows."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 from hf_quzo.errors import QuZOError
@@ -34,15 +34,6 @@ class Prompt:
                 head = Prompt((*self.fixed[:index], before), self.values[:index])
                 return str(head), str(Prompt((after, *self.fixed[index + 1 :]), self.values[index:]))
         return str(self), None
-
-    def shortened(self, excess: int, keep: str = "") -> "Prompt":
-        """Take up to `excess` characters from the end of the longest value, or around `keep` if that is in it."""
-        index = max(range(len(self.values)), key=lambda i: len(self.values[i]))
-        value = self.values[index]
-        length = max(len(value) - max(excess, 1), len(value) // 2)  # by halves, so that long values share the loss
-        found = value.find(keep)
-        start = 0 if found + len(keep) <= length else max(0, found - max(0, length - len(keep)) // 2)
-        return replace(self, values=(*self.values[:index], value[start : start + length], *self.values[index + 1 :]))
 
 
 def conversation(turns: list[tuple[str, str]]) -> Prompt:

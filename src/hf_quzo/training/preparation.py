@@ -4,7 +4,7 @@ import copy
 import random
 import warnings
 from collections.abc import Iterator, Mapping
-from itertools import repeat
+from itertools import compress, repeat
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers.trainer_utils import has_length
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling import load_model, load_tokenizer, quantize
 from hf_quzo.modeling.adapters import add_adapter, float_modules_to_save
+from hf_quzo.modeling.gguf import gguf_source
 from hf_quzo.modeling.structure import has_adapter, without_peft
 from hf_quzo.training.config import QuZOConfig
 
@@ -51,11 +52,10 @@ def _token_rows(data: Any) -> Iterator[Any]:
     """Rows from all through a tokenized data set."""
     count = len(data) if has_length(data) and hasattr(data, "__getitem__") else 0
     for index in random.Random(0).sample(range(count), count):
-        if not isinstance(row := data[index], Mapping) or "input_ids" not in row:
+        row = data[index]
+        if not isinstance(row, Mapping) or "input_ids" not in row:
             return
-        yield [
-            token for token, real in zip(row["input_ids"], row.get("attention_mask", repeat(1)), strict=False) if real
-        ]
+        yield list(compress(row["input_ids"], row.get("attention_mask", repeat(1))))
 
 
 def base_model_name(model: nn.Module) -> str:
@@ -64,7 +64,7 @@ def base_model_name(model: nn.Module) -> str:
 
 def tokenizer_for(model: Any) -> Any:
     """That of a model which is given by name or came from a GGUF file, if it has one."""
-    source = model if isinstance(model, str | Path) else getattr(getattr(model, "gguf_source", None), "path", None)
+    source = model if isinstance(model, str | Path) else getattr(gguf_source(model), "path", None)
     try:
         tokenizer = load_tokenizer(source) if source else None
     except QuZOError:

@@ -13,13 +13,16 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import Estimator
 from hf_quzo.estimators.base import BatchLoss
+from hf_quzo.modeling.gguf import gguf_source
 from hf_quzo.modeling.structure import has_adapter, without_peft
+from hf_quzo.tasks.scorers.encoding import context_length
 from hf_quzo.training.config import QuZOConfig
 from hf_quzo.training.losses import IGNORED
 from hf_quzo.training.preparation import quantized, tokenizer_for
 from hf_quzo.training.saving import SavingTrainer
 from hf_quzo.training.trainer import QuZOTrainer
 from hf_quzo.training.trl_head import score_labelled_positions
+from hf_quzo.training.trl_rows import PairMender, RowMender, rows_to_read
 
 
 @dataclass
@@ -32,6 +35,7 @@ class QuZOSFTConfig(QuZOConfig, SFTConfig):
         ```
     """
 
+    max_length: int | None = None  # the model's context, where TRL cuts rows at 1,024 tokens
     pad_to_multiple_of: int | None = None  # TRL pads to 128 tokens
 
 
@@ -45,6 +49,7 @@ class QuZODPOConfig(QuZOConfig, DPOConfig):
         ```
     """
 
+    max_length: int | None = None  # the model's context, where TRL cuts rows at 1,024 tokens
     pad_to_multiple_of: int | None = None  # TRL pads to 128 tokens
 
 
@@ -53,10 +58,12 @@ class _TRLTrainer(QuZOTrainer):
 
     _metrics: dict[str, dict[str, list[float]]]
     _total_train_tokens: int
+    _model_config: Any  # TRL prepares the data before the trainer has its model
 
     def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any, parts: int) -> BatchLoss:
         """TRL counts tokens and logs metrics at every call of the loss. Only a micro-batch's last call is kept."""
-        loss, rewind = super()._loss_on(model, inputs, count, parts), self._rewinder()
+        loss = super()._loss_on(model, inputs, count, parts)
+        rewind = self._rewinder()
 
         def counted_once() -> Tensor:
             rewind()
@@ -67,7 +74,8 @@ class _TRLTrainer(QuZOTrainer):
             outputs: list[Any] = []
             with model.register_forward_hook(lambda _model, _inputs, output: outputs.append(output)):
                 value = counted_once()
-            if (log_probs := getattr(outputs[-1], "log_probs", None) if outputs else None) is None:
+            log_probs = getattr(outputs[-1], "log_probs", None) if outputs else None
+            if log_probs is None:
                 return value[None]
             return log_probs.sum(1) * (value / log_probs.sum().clamp(max=-1e-20)).detach()
 
@@ -75,15 +83,18 @@ class _TRLTrainer(QuZOTrainer):
         return BatchLoss(counted_once, loss.scored, by_row if is_likelihood else None)
 
     def choose_estimator(self) -> Estimator:
-        rewind, estimator = self._rewinder(), super().choose_estimator()
+        rewind = self._rewinder()
+        estimator = super().choose_estimator()
         rewind()
         return estimator
 
     def _rewinder(self) -> Callable[[], None]:
-        metrics, tokens = copy.deepcopy(self._metrics["train"]), self._total_train_tokens
+        metrics = copy.deepcopy(self._metrics["train"])
+        tokens = self._total_train_tokens
 
         def rewind() -> None:
-            self._metrics["train"], self._total_train_tokens = copy.deepcopy(metrics), tokens
+            self._metrics["train"] = copy.deepcopy(metrics)
+            self._total_train_tokens = tokens
 
         return rewind
 
@@ -106,16 +117,18 @@ def _arguments(
 ) -> dict[str, Any]:
     """TRL's arguments by name, with our config and a quantized model."""
     arguments = dict(inspect.signature(trl_class).bind(*given, **named).arguments)
-    arguments["args"] = args = config_class.adopt(arguments.get("args"))
+    args = config_class.adopt(arguments.get("args"))
+    arguments["args"] = args
     loading = dict(args.model_init_kwargs or {})
     if arguments.get("quantization_config") or loading.get("quantization_config"):
         raise QuZOError("Remove quantization_config, and set weights='int8' or weights='int4' in the config instead.")
     if isinstance(arguments["model"], str | Path):
         loading.setdefault("trust_remote_code", args.trust_remote_code)
-        arguments["model"], args.model_init_kwargs = quantized(arguments["model"], args, **loading), None
+        arguments["model"] = quantized(arguments["model"], args, **loading)
+        args.model_init_kwargs = None
     arguments["model"] = quantized(arguments["model"], args)
     _undo_earlier_trainer(without_peft(arguments["model"]))
-    if arguments.get("processing_class") is None and hasattr(arguments["model"], "gguf_source"):
+    if arguments.get("processing_class") is None and gguf_source(arguments["model"]):
         arguments["processing_class"] = tokenizer_for(arguments["model"])
     return arguments
 
@@ -123,7 +136,8 @@ def _arguments(
 def _undo_earlier_trainer(model: nn.Module) -> None:
     """Each of TRL's trainers wraps `forward` in a function that a copy of the model would share with the original."""
     own = vars(model)
-    if (before := own.setdefault("forward_before_trl", own.get("forward"))) is None:
+    before = own.setdefault("forward_before_trl", own.get("forward"))
+    if before is None:
         own.pop("forward", None)
     else:
         own["forward"] = before
@@ -141,10 +155,29 @@ class QuZOSFTTrainer(SFTTrainer, _TRLTrainer):
     create_model_card = SavingTrainer.create_model_card
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(**_arguments(SFTTrainer, QuZOSFTConfig, args, kwargs))
+        arguments = _arguments(SFTTrainer, QuZOSFTConfig, args, kwargs)
+        config = arguments["args"]
+        if config.max_length is None and (config.packing or config.eval_packing):
+            config.max_length = SFTConfig.max_length  # of the packed blocks
+        self._model_config = arguments["model"].config
+        super().__init__(**arguments)
         score_labelled_positions(self.model)
         if type(self).compute_loss is SFTTrainer.compute_loss:
             self._check_learning_rate()
+
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
+    ) -> Any:
+        """TRL tokenizes the rows whole, we mend those that it would get wrong, and then it packs and shuffles them."""
+        prepare = super()._prepare_dataset
+        if dataset_name == "train" and not packing:
+            dataset = rows_to_read(dataset, args)
+        if "input_ids" in next(iter(dataset)):
+            return prepare(dataset, processing_class, args, packing, formatting_func, dataset_name)
+        tokenized = prepare(dataset, processing_class, _uncut(args), False, formatting_func, dataset_name)
+        limit = args.max_length or context_length(self._tokenizer, self._model_config)
+        mender = RowMender(self._tokenizer, self.chat_template, limit, reads_chats=formatting_func is None)
+        return prepare(mender.mend_all(tokenized), processing_class, args, packing, None, dataset_name)
 
 
 class QuZODPOTrainer(DPOTrainer, _TRLTrainer):
@@ -160,7 +193,9 @@ class QuZODPOTrainer(DPOTrainer, _TRLTrainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         arguments = _arguments(DPOTrainer, QuZODPOConfig, args, kwargs)
-        model, config = arguments["model"], arguments["args"]
+        model = arguments["model"]
+        config = arguments["args"]
+        self._model_config = model.config
         if config.sync_ref_model:
             raise QuZOError("sync_ref_model averages float weights, and integer codes cannot be averaged. Remove it.")
         needs_reference = not (has_adapter(model) or arguments.get("peft_config") or config.precompute_ref_log_probs)
@@ -171,6 +206,20 @@ class QuZODPOTrainer(DPOTrainer, _TRLTrainer):
             score_labelled_positions(scored)
         if type(self).compute_loss is DPOTrainer.compute_loss:
             self._check_learning_rate()
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        if dataset_name == "train":
+            dataset = rows_to_read(dataset, args)
+        tokenized = super()._prepare_dataset(dataset, processing_class, _uncut(args), dataset_name)
+        limit = args.max_length or context_length(self._tokenizer, self._model_config)
+        return PairMender(self._tokenizer, None, limit).mend_all(tokenized)
+
+
+def _uncut(args: Any) -> Any:
+    uncut = copy.copy(args)
+    uncut.max_length = None
+    uncut.shuffle_dataset = False
+    return uncut
 
 
 def _frozen_copy(model: nn.Module) -> nn.Module:

@@ -39,7 +39,8 @@ def _scores(model: Any, tokens: dict[str, Tensor], targets: Tensor, count: Any) 
     rows, positions = labelled.nonzero().T
     hidden, head = hidden_and_head(model, tokens, rows, positions)
     log_probs, statistics = chunked_log_probs(model, hidden, head, targets[labelled], statistics=True)
-    log_probs, statistics = log_probs.to(targets.device), statistics.to(targets.device)  # the head may be on another
+    log_probs = log_probs.to(targets.device)  # the head may be on another
+    statistics = statistics.to(targets.device)
 
     def in_place(values: Tensor) -> Tensor:
         return torch.zeros_like(labelled, dtype=values.dtype).masked_scatter(labelled, values)

@@ -11,6 +11,9 @@ from hf_quzo.tasks import Classification, Example, Table, Task, TaskOptions, hol
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source, read_splits
 from hf_quzo.tasks.files.packing import read_paragraphs, suffix_of
+from hf_quzo.tasks.task import without_detail
+
+TRAINING_DATA = "the training data"
 
 _ADJUSTABLE = {"label_column", "max_length", "max_new_tokens", "encoding"}  # these leave a saved task's prompt as it is
 
@@ -21,11 +24,14 @@ class Data:
     rows: int  # read from the training data
     train: list[Example] = field(default_factory=list)
     held_out: list[Example] = field(default_factory=list)
-    held_out_from: str = "the training data"
+    held_out_from: str = TRAINING_DATA
     dropped: Counter[str] = field(default_factory=Counter)
     truncated: int = 0
     notes: list[str] = field(default_factory=list)
     encoding: str = "utf-8"
+    unread: int = 0  # training examples that the run is too short to reach
+    sequences: int = 0  # that the training examples made
+    replies: int = 0  # in chats, those that are supervised
 
     def examples_of(self, table: Table) -> list[Example]:
         """The table's examples. Its notes and its dropped rows are added to the account."""
@@ -39,12 +45,18 @@ class Data:
         return examples
 
     def summary(self) -> dict[str, Any]:
+        """For results.json, which may be published, so it quotes no cell."""
+        dropped: Counter[str] = Counter()
+        for reason, count in self.dropped.items():
+            dropped[without_detail(reason)] += count
         return {
             "rows": self.rows,
             "labels": list(getattr(self.task, "labels", ())),
             "train_rows": len(self.train),
             "held_out_rows": len(self.held_out),
-            "dropped": dict(self.dropped),
+            "unread_rows": self.unread,
+            "replies": self.replies,
+            "dropped": dict(dropped),
             "truncated": self.truncated,
             "encoding": self.encoding,
         }
@@ -116,7 +128,9 @@ def adjusted(task: Task, options: TaskOptions) -> Task:
 def count_reasons(dropped: Counter[str]) -> str:
     reasons = [f"{count:,} with {reason}" for reason, count in dropped.most_common(5)]
     rest = dropped.total() - sum(count for _, count in dropped.most_common(5))
-    return ", ".join(reasons + [f"{rest:,} others"] * bool(rest))
+    if rest:
+        reasons.append(f"{rest:,} others")
+    return ", ".join(reasons)
 
 
 def _read(

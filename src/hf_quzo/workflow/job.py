@@ -7,7 +7,7 @@ import random
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -22,13 +22,15 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import BatchLoss, Loss
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.loading import skeleton
-from hf_quzo.tasks import Classification, Generation, MultipleChoice
+from hf_quzo.tasks import Classification, Generation, MultipleChoice, Preference
 from hf_quzo.tasks.scorers import Encoded, Scorer, scorer_for
 from hf_quzo.tasks.scorers.completions import CompletionScorer
+from hf_quzo.tasks.scorers.encoding import Sequence
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import Data
-from hf_quzo.workflow.held_out import encode_data, score_model
+from hf_quzo.workflow.held_out import ALWAYS_ENCODED, encode_data, score_model
+from hf_quzo.workflow.length_limit import length_in_memory
 from hf_quzo.workflow.opening import open_config, open_model, open_tokenizer
 
 _DEFAULTS = {"logging_steps": 1, "save_steps": 50, "save_total_limit": 2, "disable_tqdm": True, "report_to": "none"}
@@ -53,9 +55,9 @@ class Job:
     peft: str | None
     tokenizer: Any
     scorer: Scorer
-    train_rows: list[Encoded]
-    held_out_rows: list[Encoded]
     chat_template: str | None = None  # in place of the model's own
+    train_rows: list[Encoded] = field(default_factory=list)
+    held_out_rows: list[Encoded] = field(default_factory=list)
 
     @classmethod
     def prepare(
@@ -65,11 +67,38 @@ class Job:
             raise QuZOError(f"peft must be 'lora', not {peft!r}. Other adapters need QuZOTrainer's peft_config.")
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise QuZOError("`quzo train` runs in one process. For several, launch a script that uses QuZOTrainer.")
-        make_config(settings)  # a mistake in them should show before the model is fetched
-        config, tokenizer = open_config(model), open_tokenizer(model)
+        # A mistake in the settings should show before the model is fetched.
+        batch_size = make_config(settings).per_device_train_batch_size
+        config = open_config(model)
+        tokenizer = open_tokenizer(model)
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         scorer = scorer_for(data.task, tokenizer, config)
-        return cls(model, data, settings, peft, tokenizer, scorer, *encode_data(data, scorer), chat_template)
+        if data.task.max_length is None:
+            sequences = 2 * batch_size if isinstance(data.task, Preference) else batch_size
+            scorer.encoder.max_length = min(scorer.encoder.max_length, length_in_memory(config, sequences))
+        job = cls(model, data, settings, peft, tokenizer, scorer, chat_template)
+        job.encode()
+        return job
+
+    def encode(self) -> None:
+        """Makes rows of as many of the examples as the run will read."""
+        needed = None
+        if len(self.data.train) > ALWAYS_ENCODED and not self._counts_epochs:
+            needed = self.planned_steps() * self.rows_per_step
+        self.train_rows, self.held_out_rows = encode_data(self.data, self.scorer, needed, self.usual_config.seed)
+
+    @property
+    def row_count(self) -> int:
+        """Of the whole training set, where an example that is not encoded counts as one."""
+        return (len(self.train_rows) or len(self.data.train)) + self.data.unread
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.usual_config.per_device_train_batch_size * self.usual_config.gradient_accumulation_steps
+
+    @property
+    def _counts_epochs(self) -> bool:
+        return "num_train_epochs" in self.settings and self.usual_config.max_steps <= 0
 
     def config(self, output_dir: str | Path | None = None, **overrides: Any) -> QuZOConfig:
         return make_config({**self.settings, "output_dir": output_dir and str(output_dir), **overrides})
@@ -86,11 +115,11 @@ class Job:
     def planned_steps(self, estimator: str | None = None) -> int:
         """The user's steps or epochs. Otherwise a few epochs, within bounds that keep a first run short."""
         config = self.usual_config
-        batches = math.ceil(len(self.train_rows) / config.per_device_train_batch_size)
+        batches = math.ceil(self.row_count / config.per_device_train_batch_size)
         epoch = math.ceil(batches / config.gradient_accumulation_steps)
         if config.max_steps > 0:
             return config.max_steps
-        if "num_train_epochs" in self.settings:
+        if self._counts_epochs:
             return math.ceil(config.num_train_epochs * epoch)
         if (estimator := estimator or self.likely_estimator()) != "probe":
             by_row = estimator == "qrge2" and not (self.peft or config.target_modules or config.pending_rank == 0)
@@ -108,21 +137,20 @@ class Job:
         return "qrge2" if find_blocks(skeleton(open_config(self.model))) is None else "probe"
 
     def as_read(self, count: int) -> list[str]:
-        """The first rows of a task that writes text, as the model reads them, with what it is taught in ⟦ ⟧."""
+        """The first rows of a task that writes text, as the model reads them, with the supervised tokens in ⟦ ⟧."""
         if not isinstance(self.scorer, CompletionScorer) or self.scorer.encoder.family != "causal":
             return []
-        texts = []
-        for sequence in (
-            self.scorer.sequence_of(part) for row in self.train_rows[:count] for part in (row, row.rival) if part
-        ):
-            ids, taught = [*sequence.input_ids, sequence.targets[-1]], {place + 1 for place in sequence.positions}
-            runs = (
-                (is_taught, [ids[i] for i in run]) for is_taught, run in groupby(range(len(ids)), taught.__contains__)
-            )
-            texts.append(
-                "".join(("⟦{}⟧" if is_taught else "{}").format(self.tokenizer.decode(run)) for is_taught, run in runs)
-            )
-        return texts
+        rows = [side for row in self.train_rows[:count] for side in (row, row.rival) if side]
+        return [self._marked(self.scorer.sequence_of(row)) for row in rows]
+
+    def _marked(self, sequence: Sequence) -> str:
+        ids = [*sequence.input_ids, sequence.targets[-1]]
+        supervised = {place + 1 for place in sequence.positions}
+        text = ""
+        for is_supervised, places in groupby(range(len(ids)), supervised.__contains__):
+            part = self.tokenizer.decode([ids[place] for place in places])
+            text += f"⟦{part}⟧" if is_supervised else part
+        return text
 
     def load(self, saved: str | None = None, *, calibrated: bool = True) -> Any:
         """The model to tune, or what was `saved` of it. An adapter's base must be what its name brings back."""
@@ -164,7 +192,8 @@ class TaskTrainer(QuZOTrainer):
     control: Any
 
     def __init__(self, job: Job, model: Any, config: QuZOConfig, callbacks: list[TrainerCallback]) -> None:
-        self.job, self._objective = job, job.scorer.for_tuning()
+        self.job = job
+        self._objective = job.scorer.for_tuning()
         super().__init__(
             model,
             config,
@@ -178,9 +207,19 @@ class TaskTrainer(QuZOTrainer):
         self.model_accepts_loss_kwargs = False
         self.remove_callback(PrinterCallback)
 
+    @property
+    def _train_rows(self) -> int:
+        return self.job.row_count
+
     def take_baselines(self) -> None:
-        """Before any step or checkpoint changes the model."""
-        self.train_dataset = self.job.scorer.with_baselines(self.model, self.job.train_rows, self.job.eval_batch_size)
+        """Scores the pairs that the run will read. Call it once `max_steps` is set, and before the model changes."""
+        if not isinstance(self.job.data.task, Preference):
+            return
+        rows = self.job.train_rows
+        needed = self.args.max_steps * self.job.rows_per_step
+        if 0 < needed < len(rows):
+            rows = random.Random(self.args.seed).sample(rows, needed)
+        self.train_dataset = self.job.scorer.with_baselines(self.model, rows, self.job.eval_batch_size)
 
     def restore_best(self) -> None:
         """A checkpoint on a coarse grid has updates that are not rounded in yet."""
@@ -226,7 +265,7 @@ class _Stopwatch(TrainerCallback):
 
 
 def make_config(settings: dict[str, Any]) -> QuZOConfig:
-    names = [field.name for field in fields(QuZOConfig) if field.init]
+    names = [option.name for option in fields(QuZOConfig) if option.init]
     for name in settings.keys() - names:
         nearest = difflib.get_close_matches(name, names, 1)
         raise QuZOError(f"There is no option {name!r}." + "".join(f" Did you mean {near!r}?" for near in nearest))

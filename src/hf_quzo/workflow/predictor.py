@@ -1,5 +1,6 @@
 """`Predictor`: a tuned model that is loaded once and then asked many times."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,8 @@ from typing import Any
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Task, TaskOptions, UnusableRow, load_task
 from hf_quzo.tasks.cells import Row, listed
-from hf_quzo.tasks.conversations import Malformed, is_conversation
+from hf_quzo.tasks.chat_forms import is_conversation
+from hf_quzo.tasks.conversations import Malformed
 from hf_quzo.tasks.task import malformed
 from hf_quzo.workflow.data import adjusted, count_reasons
 from hf_quzo.workflow.opening import (
@@ -20,6 +22,7 @@ from hf_quzo.workflow.opening import (
     open_tokenizer,
     saved_task,
 )
+from hf_quzo.workflow.preview import losses
 
 
 @dataclass
@@ -49,7 +52,9 @@ class Predictor:
     def __init__(self, model: Any, tokenizer: Any, task: Task, batch_size: int = DEFAULT_BATCH_SIZE) -> None:
         from hf_quzo.tasks.scorers import scorer_for
 
-        self.model, self.task, self.batch_size = model, task, batch_size
+        self.model = model
+        self.task = task
+        self.batch_size = batch_size
         self.scorer = scorer_for(task, tokenizer, model.config)
 
     @classmethod
@@ -58,13 +63,14 @@ class Predictor:
     ) -> "Predictor":
         """Open a folder, a Hub id or a GGUF file from `quzo train`. `loading` goes to `load_model`."""
         name = model_name(model)
-        task, batch_size = task or task_for(name), choose_batch_size(name, batch_size)
+        task = task or task_for(name)
+        batch_size = choose_batch_size(name, batch_size)
         return cls(open_model(name, **loading), open_tokenizer(name), task, batch_size)
 
     def predict(self, inputs: str | Row | Iterable[str | Row]) -> Any:
         """The answer to a text, a row or a conversation, or a list of answers to a list of those.
 
-        In a list, an item without any text gets None.
+        In a list, an item without any text gets None. So does one that is too long, with a warning.
         """
         inputs = inputs.to_dict("records") if hasattr(inputs, "iloc") else inputs  # type: ignore[attr-defined]
         is_one = isinstance(inputs, str | Mapping) or is_conversation(inputs)
@@ -73,6 +79,8 @@ class Predictor:
         if rows and not answers.found:
             reads = listed(self.task.input_columns)
             raise QuZOError(f"No input can be used: {count_reasons(answers.skipped)}. The model reads {reads}.")
+        for line in losses(answers.skipped - Counter({"no text": len(rows)}), answers.truncated, "No answer"):
+            warnings.warn(" ".join(line.split()), stacklevel=2)
         labels = [answers.found.get(index, (None,))[0] for index in range(len(rows))]
         return labels[0] if is_one else labels
 
@@ -85,7 +93,8 @@ class Predictor:
         place: Callable[[int], str] = "Row {}".format,
     ) -> Answers:
         """With confidences, and an account of the rows. `advance` is told how many each batch finished."""
-        encoded, answers = {}, Answers()
+        encoded = {}
+        answers = Answers()
         for index, row in enumerate(rows):
             try:
                 encoded[index] = self.scorer.encode(self.task.example(row, labelled=False))
@@ -94,13 +103,10 @@ class Predictor:
             except Malformed as fault:
                 raise malformed(place(index + 1), fault) from None
         answers.truncated = sum(row.context.is_truncated for row in encoded.values())
-        for index, found in zip(
-            encoded, self.scorer.predict(self.model, list(encoded.values()), self.batch_size, advance), strict=True
-        ):
-            answers.found[index] = (
-                self.task.label(rows[index], found.answer),
-                found.confidence and round(found.confidence, 4),
-            )
+        predictions = self.scorer.predict(self.model, list(encoded.values()), self.batch_size, advance)
+        for index, prediction in zip(encoded, predictions, strict=True):
+            confidence = None if prediction.confidence is None else round(prediction.confidence, 4)
+            answers.found[index] = (self.task.label(rows[index], prediction.answer), confidence)
         return answers
 
     def _as_row(self, item: Any) -> Row:

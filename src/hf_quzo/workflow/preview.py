@@ -13,46 +13,62 @@ _LABELS_SHOWN = 12
 
 
 def describe(data: Data, *, in_full: bool = False, as_read: Callable[[int], list[str]] = lambda _: []) -> str:
-    """`as_read` gives the first rows as tokens decode, where that says more than the examples do."""
+    """The task, and what became of the rows.
+
+    Args:
+        data: The rows, once they have been encoded.
+        in_full: Also show every label, and three examples.
+        as_read: Gives the first rows as their tokens decode, where that says more than the examples do.
+    """
     task = data.task
-    scored = f"{len(data.held_out):,} to score, from {data.held_out_from}"
+    counts = [f"{data.rows:,} read as {data.encoding}"]
+    if data.train:
+        counts.append(f"{len(data.train):,} to train on")
+    counts.append(f"{len(data.held_out):,} to score, from {data.held_out_from}")
+    if data.unread:
+        counts.append(f"{data.unread:,} that so few steps would not reach (--max_steps)")
     lines = [
         f"Task      {task.kind.replace('_', ' ')}, with the answers in {task.label_column!r}",
         f"Template  {task.template!r}",
-        f"Rows      {data.rows:,} read as {data.encoding}; "
-        + (f"{len(data.train):,} to train on; " if data.train else "")
-        + scored,
+        f"Rows      {'; '.join(counts)}",
     ]
+    if data.replies and not isinstance(task, Preference):
+        lines.append(f"Replies   {data.replies:,} to learn, in {data.sequences:,} sequences")
     if isinstance(task, MultipleChoice):
         lines.append(f"Options   {', '.join(task.choice_columns)}, named by {task.answer_format}")
     if isinstance(task, MultiLabel):
         lines.append(f"Labels    {listed(task.labels, 100 if in_full else _LABELS_SHOWN)}")
     if isinstance(task, Classification):
         lines += _label_counts(data, task, None if in_full else _LABELS_SHOWN)
-    lines += losses(data.dropped, data.truncated) + [f"Note      {note}" for note in data.notes]
+    lines += losses(data.dropped, data.truncated)
+    lines += [f"Note      {note}" for note in data.notes]
     if in_full:
-        texts = as_read(3)
-        lines += ["", "What is taught is between ⟦ and ⟧."] * bool(texts)
-        texts = texts or [_rendered(example, isinstance(task, MultipleChoice)) for example in data.train[:3]]
-        sides = (", chosen", ", rejected") if isinstance(task, Preference) and len(texts) % 2 == 0 else ("",)
-        for index, text in enumerate(texts):
-            lines += [
-                "",
-                f"Example {index // len(sides) + 1}{sides[index % len(sides)]}",
-                indent(clipped(text, 4000), "  "),
-            ]
+        lines += _examples(data, as_read(3))
     return "\n".join(lines)
 
 
 def losses(dropped: Counter[str], truncated: int, verb: str = "Dropped") -> list[str]:
-    lines = [f"{verb:<10}{dropped.total():,} rows: {count_reasons(dropped)}"] if dropped else []
-    return lines + [f"Truncated {truncated:,} rows, in their early turns or longest text (--max_length)"] * bool(
-        truncated
-    )
+    lines = []
+    if dropped:
+        lines.append(f"{verb:<10}{dropped.total():,} rows: {count_reasons(dropped)}")
+    if truncated:
+        lines.append(f"Truncated {truncated:,} rows: early turns, or the middle of a text, did not fit (--max_length)")
+    return lines
+
+
+def _examples(data: Data, as_read: list[str]) -> list[str]:
+    lines = ["", "What is taught is between ⟦ and ⟧."] if as_read else []
+    texts = as_read or [_rendered(example, isinstance(data.task, MultipleChoice)) for example in data.train[:3]]
+    sides = (", chosen", ", rejected") if as_read and isinstance(data.task, Preference) else ("",)
+    for index, text in enumerate(texts):
+        number, side = divmod(index, len(sides))
+        lines += ["", f"Example {number + 1}{sides[side]}", indent(clipped(text, 4000), "  ")]
+    return lines
 
 
 def _label_counts(data: Data, task: Classification, limit: int | None) -> list[str]:
-    train, held_out = (Counter(example.gold for example in rows) for rows in (data.train, data.held_out))
+    train = Counter(example.gold for example in data.train)
+    held_out = Counter(example.gold for example in data.held_out)
     names = [
         clipped(str(label) if str(label) == word else f"{label} -> {word}", 60)
         for label, word in zip(task.labels, task.label_words, strict=True)
@@ -61,11 +77,15 @@ def _label_counts(data: Data, task: Classification, limit: int | None) -> list[s
     lines = [f"Labels    {len(names):<{width}}   train  scored"]
     lines += [f"          {name:<{width}} {train[i]:>7,} {held_out[i]:>7,}" for i, name in enumerate(names[:limit])]
     hidden = len(names) - len(lines) + 1
-    return lines + [f"          and {hidden} more (--dry_run lists them)"] * bool(hidden)
+    if hidden:
+        lines.append(f"          and {hidden} more (--dry_run lists them)")
+    return lines
 
 
 def _rendered(example: Example, with_options: bool) -> str:
     lines = [clipped(str(example.prompt), 800)]
     if with_options:
         lines += [f"{'=>' if i == example.gold else '  '} {clipped(o, 200)}" for i, o in enumerate(example.candidates)]
-    return "\n".join(lines if with_options else [*lines, f"=> {clipped(example.answer, 400)}"])
+    else:
+        lines.append(f"=> {clipped(example.answer, 400)}")
+    return "\n".join(lines)

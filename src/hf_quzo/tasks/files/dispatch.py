@@ -27,8 +27,7 @@ _MODULES = {"csv": "delimited", "tsv": "delimited", "json": "records", "jsonl": 
 _SIGNATURES = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet"}
 _SUPPORTED = ".csv, .tsv, .json, .jsonl, .parquet or .xlsx"
 
-replacing = writing_file
-__all__ = ["FORMATS", "format_of", "read_table", "replacing", "write_json", "write_table"]
+__all__ = ["FORMATS", "format_of", "read_table", "write_json", "write_table"]
 
 
 def read_table(path: str | Path, expected: Sequence[str] = (), encoding: str | None = None) -> Table:

@@ -15,6 +15,7 @@ Line = tuple[int, list[Any]]  # a line's number in the file, and its cells
 _MAX_TITLE_LINES = 20
 _SAMPLE_LINES = 200
 _USUAL_NAME = re.compile(r"(id|text|message|sentence|content|body|comment|review|tweet|question|prompt|input)s?")
+_DIGITS = re.compile(r"\d+")
 _VALUE = re.compile(r"[-+]?\d[\d\s.,:/T-]*")  # a number, date or time, which no header would be
 
 
@@ -84,11 +85,33 @@ def _repeats(cells: list[Any], header: list[Any]) -> bool:
 
 
 def _is_data(first: list[Any], below: list[Line]) -> bool:
-    """A first line is data when one of its cells comes again lower down, as labels do, and none is plainly a name."""
+    """A first line is data when one of its cells is like those lower down, and none is plainly a name."""
     columns = [[label_key(cells[i]) for _, cells in below[:_SAMPLE_LINES] if i < len(cells)] for i in range(len(first))]
-    pairs = [(key, column) for key, column in zip(map(label_key, first), columns, strict=True) if key]
-    recurs = any(column.count(key) >= 2 for key, column in pairs)
-    return len(first) > 1 and recurs and not any(_heads(key, list(filter(None, column))) for key, column in pairs)
+    keys = map(label_key, first)
+    pairs = [(key, list(filter(None, column))) for key, column in zip(keys, columns, strict=True) if key]
+    if any(_heads(key, column) for key, column in pairs):
+        return False
+    if len(first) > 1 and any(_recurs(key, column) for key, column in pairs):
+        return True
+    # A survey's header has sentences too, but then a cell that its few values never repeat gives it away.
+    heads_labels = any(key not in column and len(set(column)) <= len(column) / 4 for key, column in pairs if column)
+    return not heads_labels and any(_is_one_of_many_sentences(key, column) for key, column in pairs)
+
+
+def _recurs(cell: str, column: list[str]) -> bool:
+    """As a label does, or the same words with other numbers."""
+    if column.count(cell) >= 2:
+        return True
+    shapes = [_DIGITS.sub("0", text) for text in column]
+    return not _VALUE.fullmatch(cell) and shapes.count(_DIGITS.sub("0", cell)) >= 2
+
+
+def _is_one_of_many_sentences(cell: str, column: list[str]) -> bool:
+    return _is_sentence(cell) and sum(map(_is_sentence, column)) > len(column) / 2
+
+
+def _is_sentence(text: str) -> bool:
+    return len(text.split()) > 4 or text.endswith(("?", "!", "\u3002"))
 
 
 def _heads(cell: str, column: list[str]) -> bool:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.tasks.chat_forms import without_padding
 from hf_quzo.tasks.files.records import cell_text
 from hf_quzo.tasks.files.table import Style, Table, check_size
 
@@ -48,7 +49,10 @@ def table_from_arrow(name: str, arrow: pa.Table) -> Table:
     recorded = json.loads((arrow.schema.metadata or {}).get(b"huggingface", "{}"))
     features = recorded.get("info", {}).get("features", {})
     names = {column: kind["names"] for column, kind in features.items() if "names" in kind}
-    return Table(name, arrow.column_names, arrow.to_pylist(), Style("parquet", schema=arrow.schema), class_names=names)
+    rows = arrow.to_pylist()
+    if any(pa.types.is_nested(kind) for kind in arrow.schema.types):
+        rows = list(map(without_padding, rows))
+    return Table(name, arrow.column_names, rows, Style("parquet", schema=arrow.schema), class_names=names)
 
 
 def write(table: Table, path: Path) -> None:

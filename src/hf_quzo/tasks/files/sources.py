@@ -8,6 +8,7 @@ from typing import Any
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks.cells import Row, listed
+from hf_quzo.tasks.chat_forms import without_padding
 from hf_quzo.tasks.files.dispatch import FORMATS, read_table
 from hf_quzo.tasks.files.packing import suffix_of
 from hf_quzo.tasks.files.table import MAX_ROWS, Table, check_size, table_from_records
@@ -77,7 +78,11 @@ def _from_rows(rows: Any, name: str = "the data") -> Table:
     if not records:
         raise QuZOError(f"{name.capitalize()} has no rows.")
     table = table_from_records(name, records)
-    table.columns, table.rows = list(map(str, table.columns)), list(map(_plain, table.rows))
+    has_arrays = any(getattr(cell, "ndim", 0) for cell in records[0].values())  # as pandas makes of Arrow's lists
+    table.columns = list(map(str, table.columns))
+    table.rows = list(map(_plain, table.rows))
+    if features or has_arrays:
+        table.rows = list(map(without_padding, table.rows))
     table.class_names = {
         column: kind.names
         for column, outer in (features or {}).items()

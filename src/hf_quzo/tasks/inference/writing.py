@@ -4,7 +4,8 @@ from typing import Any
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import columns as guess
-from hf_quzo.tasks.cells import listed, lookup
+from hf_quzo.tasks.cells import as_text, column_key, listed, lookup
+from hf_quzo.tasks.chat_forms import SYSTEM_COLUMNS, unread_fields
 from hf_quzo.tasks.columns import Column
 from hf_quzo.tasks.corpus import Corpus
 from hf_quzo.tasks.files import Table
@@ -15,9 +16,8 @@ from hf_quzo.tasks.preference import Preference
 from hf_quzo.tasks.task import Task
 from hf_quzo.tasks.template import parse
 
-_SURROUNDINGS = ("system", "history", "tools")
+_SURROUNDINGS = (*SYSTEM_COLUMNS, "history", "tools")
 _OPENAI_SIDES = {("preferred", "output"): "chosen", ("non", "preferred", "output"): "rejected"}
-_CALL_TOKENS = 256  # for what a reply holds besides its text
 
 
 def is_chatty(task: Task | None) -> bool:
@@ -28,27 +28,36 @@ def is_chatty(task: Task | None) -> bool:
 def generation_fields(
     table: Table, options: TaskOptions, inputs: list[Column], label: Column, chat: bool
 ) -> dict[str, Any]:
-    answers = [text for row in table.rows for text in read_references(lookup(row, label.name))[:1]]
     is_instruction = any(column.words == ("instruction",) for column in inputs)
-    chat |= inputs[0].is_conversation or label.is_conversation or (is_instruction and options.template is None)
-    if chat or [column.words for column in inputs] == [("prompt",)]:
-        template = "\n\n".join(map(placeholder, inputs))
-    else:
-        template = template_for(inputs, "Answer" if label.is_named(frozenset({"answers"})) else heading(label))
-    has_more = any(key in str(cell) for cell in label.cells for key in ("_call", "reasoning", "thinking")) and chat
-    longest = max((len(answer.encode()) for answer in answers), default=0)
     is_completion = [column.words for column in inputs] == [("prompt",)]
-    is_multiline = any("\n" in cell.strip() for row in table.rows if isinstance(cell := lookup(row, label.name), str))
-    # Few tokenizers spend more than a token on two bytes.
-    enough = min(longest // 2 + 8 + _CALL_TOKENS * has_more, Generation.max_new_tokens)
-    return {
-        "keeps_whitespace": not chat and (is_completion or is_multiline),
+    chat |= inputs[0].is_conversation or label.is_conversation or (is_instruction and options.template is None)
+    if chat or is_completion:
+        template = "\n\n".join(map(placeholder, inputs))
+    elif label.is_named(frozenset({"answers", "column"})):
+        template = template_for(inputs, "Answer")
+    else:
+        template = template_for(inputs, heading(label))
+    fields = {
         "template": options.template or template,
         "label_column": label.name,
         "chat": chat,
-        "single_line": not chat and not any("\n" in answer for answer in answers),
-        "max_length": options.max_length or 2 * Task.max_length,
-        "max_new_tokens": options.max_new_tokens or enough,
+        "max_length": options.max_length,
+        "max_new_tokens": options.max_new_tokens,
+    }
+    if chat:
+        unread = unread_fields([*inputs[0].cells, *label.cells])
+        if unread:
+            table.notes.append(f"the messages' {listed(unread)} cannot be learnt from, and made no difference")
+        return fields
+    cells = [lookup(row, label.name) for row in table.rows]
+    is_multiline = any("\n" in cell.strip() for cell in cells if isinstance(cell, str))
+    if any(isinstance(cell, list) and len(read_references(cell)) > 1 for cell in label.cells):
+        table.notes.append(f"a list in {label.name!r} holds answers that are all right, of which the first is learnt")
+    answers = (text for cell in cells for text in read_references(cell)[:1])
+    return fields | {
+        "keeps_whitespace": is_completion or is_multiline,
+        "single_line": not any("\n" in answer for answer in answers),
+        "control_tokens": None if is_completion and options.template is None else False,
     }
 
 
@@ -76,11 +85,13 @@ def corpus_task(table: Table, options: TaskOptions, rows: list[dict[str, Any]]) 
                 f"Cannot tell which one column of {table.name} holds the text. Name it with --text_columns."
             )
         return None
-    limits: dict[str, Any] = {
-        "max_length": options.max_length or Corpus.max_length,
-        "max_new_tokens": options.max_new_tokens or 64,
-    }
-    return Corpus(template=placeholder(texts[0]), label_column=texts[0].name, **limits)
+    return Corpus(
+        template=placeholder(texts[0]),
+        label_column=texts[0].name,
+        max_length=options.max_length or Corpus.max_length,
+        max_new_tokens=options.max_new_tokens or 64,
+        control_tokens=None,
+    )
 
 
 def preference_task(
@@ -98,19 +109,39 @@ def preference_task(
         return None
     named = parse(options.template)[1] if options.template else options.text_columns or ()
     free = [column for column in columns if not _side(column)]
-    chat = not named and (is_chatty(earlier) or any(column.words == ("system",) for column in free))
-    free = [column for column in free if not chat or column.name.lower() not in _SURROUNDINGS]
+    chat = not named and (is_chatty(earlier) or any(column_key(column.name) in SYSTEM_COLUMNS for column in free))
+    free = [column for column in free if not chat or column_key(column.name) not in _SURROUNDINGS]
     inputs = [guess.describe(table.column(name), rows) for name in named]
     prompts = [column for column in free if column.words == ("prompt",)]
     details = [c for c in free if c.words in (("input",), ("context",)) and c.cells and not c.is_conversation]
-    inputs = inputs or (prompts and prompts + details) or [c for c in free if c.is_conversation][:1]
-    inputs = inputs or (
-        [chosen] if chosen.is_conversation else guess.find_input_columns(without_surroundings(free), rows)
-    )
+    if not inputs and prompts:
+        inputs = prompts + details
+    inputs = inputs or [column for column in free if column.is_conversation][:1]
+    if not inputs and not chosen.is_conversation:
+        inputs = guess.find_input_columns(without_surroundings(free), rows)
+    has_prompt = any(column.is_prose or column.is_named(guess.INPUT_NAMES) for column in inputs)
+    if not named and not has_prompt and _are_transcripts(chosen, rejected, rows) and not chosen.is_conversation:
+        inputs = [chosen]
+    if not inputs and chosen.is_conversation:
+        inputs = [chosen]
     if not inputs:
         raise QuZOError(f"{table.name} has no prompt beside its replies. Put what the two share in a column, prompt.")
-    fields: dict[str, Any] = generation_fields(table, options, inputs, chosen, chat) | {"single_line": False}
+    if inputs == [chosen] and not chosen.is_conversation:
+        fields = generation_fields(table, options, inputs, chosen, chat=False)
+        fields |= {"template": placeholder(chosen), "control_tokens": None}
+    else:
+        fields = generation_fields(table, options, inputs, chosen, chat)
+    fields["single_line"] = False
     return Preference(**fields, rejected_column=rejected.name)
+
+
+def _are_transcripts(chosen: Column, rejected: Column, rows: list[dict[str, Any]]) -> bool:
+    """Whether nearly every pair begins with the same few words, as two replies by themselves do not."""
+
+    def opening(row: dict[str, Any], column: Column) -> list[str]:
+        return as_text(lookup(row, column.name)).split()[:3]
+
+    return sum(opening(row, chosen) == opening(row, rejected) for row in rows) > 0.9 * len(rows)
 
 
 def _side(column: Column) -> str | None:
@@ -120,4 +151,4 @@ def _side(column: Column) -> str | None:
 def without_surroundings(columns: list[Column]) -> list[Column]:
     """Beside an instruction, these become turns of the conversation and stay out of the template."""
     is_chat = any(column.words == ("instruction",) for column in columns)
-    return [column for column in columns if not is_chat or column.name.lower() not in _SURROUNDINGS]
+    return [column for column in columns if not is_chat or column_key(column.name) not in _SURROUNDINGS]

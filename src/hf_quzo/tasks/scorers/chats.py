@@ -1,122 +1,177 @@
-"""A conversation as the model's own chat template renders it, with the tokens of the replies that are taught."""
+"""A conversation as rows of tokens, in which each supervised reply follows the prompt that a server would give it."""
 
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hf_quzo.errors import QuZOError
-from hf_quzo.tasks.conversations import Conversation, Message
-from hf_quzo.tasks.scorers.plain_text import TextTokenizer, shared_length
-from hf_quzo.tasks.task import UnusableRow
-from hf_quzo.tasks.template import Prompt
-
-# For a model that has none of its own.
-PLAIN_TEMPLATE = (
-    "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n' }}{% endif %}"
-    "{% for m in messages %}{{ '' if loop.first else '\\n' }}{{ m.role | capitalize }}: {{ m.content }}"
-    "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
-    "{{ eos_token or '\\n' if m.role == 'assistant' else '' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '\\n' }}Assistant:{% endif %}"
-)
-_MARK = "\ufdd1"  # stands for a reply's text, to see where a template puts it
-_MAX_CHARACTERS_A_TOKEN = 16
-_NO_TOOLS = (
-    "The model's chat template leaves out {}, so they would not be learnt. Give one that writes them with "
-    "--chat_template, such as examples/chatml_tools.jinja in hf_quzo's repository."
-)
+from hf_quzo.tasks.cells import shared_length
+from hf_quzo.tasks.conversations import Conversation
+from hf_quzo.tasks.scorers.chat_text import ChatRenderer, Messages
+from hf_quzo.tasks.scorers.plain_text import TextTokenizer
+from hf_quzo.tasks.shortening import MAX_CHARACTERS_A_TOKEN, Texts, shorten
+from hf_quzo.tasks.task import UnusableRow, too_long
 
 
 @dataclass(frozen=True)
 class ChatTokens:
     ids: list[int]
-    replies: list[range]  # the places in `ids` of each reply that is taught, with its end token
-    is_truncated: bool
+    replies: list[range]  # the places in `ids` of each supervised reply, with its end token
+    is_truncated: bool = False  # is anything missing that came before them?
 
 
 class ChatEncoder:
-    def __init__(self, text: TextTokenizer, opening: list[int]) -> None:
-        """`opening` is what the tokenizer puts before a text. A model's own template writes that itself."""
-        self.text, self.tokenizer = text, text.tokenizer
-        self._template = None if self.tokenizer.chat_template else PLAIN_TEMPLATE
-        self._opening = opening if self._template else []
-        self.lost_reasoning = 0  # last replies whose reasoning the template left out
-        try:
-            after = self._render(({"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}))
-        except UnusableRow as reason:
-            raise QuZOError(f"Even a question with its reply is {reason}. Give another with --chat_template.") from None
-        own = [token for token in self.text.encode(after.partition(_MARK)[2]) if token in text.control_ids][:1]
-        # Llama 3 ends a tool call with a token of its own.
-        others = self.tokenizer.get_added_vocab().get("<|eom_id|>")
-        self.end_ids = {*own, *([others] if own and others is not None else [])}
+    """Tokenizes conversations with a model's own chat template.
+
+    Args:
+        text: The model's tokenizer.
+        opening: What the tokenizer puts before a text. A model's own template writes that itself.
+        template: A chat template in place of the tokenizer's.
+
+    Attributes:
+        end_ids: The tokens that end a reply.
+        lost_replies: How many replies were left out of chats whose other replies were kept, by reason.
+    """
+
+    def __init__(self, text: TextTokenizer, opening: list[int], template: str | None = None) -> None:
+        self.text = text
+        self.renderer = ChatRenderer(text.tokenizer, template)
+        self.lost_replies: Counter[str] = Counter()
+        self._opening = [] if template or text.tokenizer.chat_template else opening
+        closing = [token for token in text.encode(self.renderer.after_a_reply()) if token in text.control_ids]
+        self.end_ids = set(closing[:1])
+        end_of_call = text.tokenizer.get_added_vocab().get("<|eom_id|>")  # Llama 3 has a token of its own for it
+        if closing and end_of_call is not None:
+            self.end_ids.add(end_of_call)
 
     def prompt(self, chat: Conversation, room: int) -> ChatTokens:
-        """For the assistant's next turn."""
-        return self._fitted(chat, room, prompting=True)
+        """For the assistant's next turn. Whole early exchanges are the first to go."""
+        chat = self._as_plain(chat)
 
-    def lesson(self, chat: Conversation, room: int) -> ChatTokens:
-        """For a conversation that ends with a reply."""
-        return self._fitted(chat, room, prompting=False)
+        def encode(messages: Messages) -> ChatTokens:
+            return ChatTokens(self._encode(self.renderer.prompt(messages, chat.tools)), [])
 
-    def _fitted(self, chat: Conversation, room: int, prompting: bool) -> ChatTokens:
-        """Whole early exchanges go first. Only a last one that is too long by itself loses part of its longest text."""
-        whole = chat = replace(chat, messages=self.text.as_plain(chat.messages), tools=self.text.as_plain(chat.tools))
-        while True:
-            length = sum(len(message["content"]) for message in chat.messages) // _MAX_CHARACTERS_A_TOKEN
-            if length <= room:
-                rendered = self._render(chat.messages, chat.tools, prompting)
-                if (length := len(ids := self._encode(rendered))) <= room:
-                    break
-            chat = chat.without_first_exchange() or _shortened(chat, 1 - room / length)
-        self._check_nothing_is_lost(chat, rendered, prompting)
-        replies = [] if prompting else [self._reply(chat, index, rendered, ids) for index in chat.taught]
-        return ChatTokens(ids[: replies[-1].stop] if replies else ids, replies, chat is not whole)
+        return _Fitter(chat, len(chat.messages), encode, room).fit(0, room)[0]
 
-    def _reply(self, chat: Conversation, index: int, rendered: str, ids: list[int]) -> range:
-        """A template may render a turn differently once others follow it, as Qwen3's drops earlier reasoning."""
-        before = self._render(chat.messages[:index], chat.tools, prompting=True)
-        if not rendered.startswith(before):
-            marked = (*chat.messages[:index], {"role": "assistant", "content": _MARK}, *chat.messages[index + 1 :])
-            before = rendered[: shared_length(rendered, self._render(marked, chat.tools).partition(_MARK)[0])]
-        start = shared_length(ids, self._encode(before))
-        if self.end_ids:
-            end = next((place + 1 for place in range(start, len(ids)) if ids[place] in self.end_ids), len(ids))
+    def last_reply(self, chat: Conversation, room: int) -> ChatTokens:
+        """The reply that ends the chat, after as much of the rest as fits."""
+        chat = self._as_plain(chat)
+        return self._fitter(chat, len(chat.messages) - 1, room).fit(0, room)[0]
+
+    def rows(self, chat: Conversation, room: int) -> list[ChatTokens]:
+        """As many rows as it takes to supervise every reply once.
+
+        Replies share a row for as long as each one's tokens extend the last one's. They stop doing so where early
+        exchanges must go, and where a template rewrites earlier turns, as Qwen3's drops their reasoning.
+        """
+        chat = self._as_plain(chat)
+        supervised = chat.supervised
+        rows: list[ChatTokens] = []
+        reasons = []
+        start = 0
+        for index in supervised:
+            # A new row starts about half full, so that the replies after this one can share it.
+            target = room if index == supervised[-1] else room // 2
+            try:
+                row, start = self._fitter(chat, index, room).fit(start, target)
+            except UnusableRow as reason:
+                reasons.append(reason)
+                continue
+            if rows and row.ids[: len(rows[-1].ids)] == rows[-1].ids:
+                row = replace(row, replies=rows.pop().replies + row.replies)
+            rows.append(row)
+        if not rows:
+            raise reasons[0]
+        self.lost_replies.update(map(str, reasons))
+        return rows
+
+    def pair(self, chosen: Conversation, rejected: Conversation, room: int) -> tuple[ChatTokens, ChatTokens]:
+        """Two replies after one prompt, which leaves room for all of the chosen one. The other may lose its end."""
+        first = self.last_reply(chosen, room)
+        second = self._reply(self._as_plain(rejected).messages, self.text.as_plain(rejected.tools))
+        if first.is_truncated:
+            start = first.replies[0].start
+            ids = first.ids[:start] + second.ids[second.replies[0].start :]
         else:
-            until = self._render(chat.messages[: index + 1], chat.tools)
-            end = shared_length(ids, self._encode(until))
+            start = min(first.replies[0].start, second.replies[0].start)  # a reply's first token may take in a space
+            ids = second.ids
+        is_cut = first.is_truncated or len(ids) > room
+        ids = ids[:room]
+        return (
+            ChatTokens(first.ids, [range(start, len(first.ids))], is_cut),
+            ChatTokens(ids, [range(start, len(ids))], is_cut),
+        )
+
+    def _fitter(self, chat: Conversation, reply: int, room: int) -> "_Fitter":
+        def encode(messages: Messages) -> ChatTokens:
+            return self._reply(messages, chat.tools)
+
+        return _Fitter(chat, reply + 1, encode, room)
+
+    def _reply(self, messages: Messages, tools: tuple[Any, ...]) -> ChatTokens:
+        prompt, reply = self.renderer.prompt_and_reply(messages, tools)
+        ids = self._encode(prompt + reply)
+        start = shared_length(ids, self._encode(prompt))
+        ends = (place + 1 for place in range(start, len(ids)) if ids[place] in self.end_ids)
+        end = next(ends, len(ids))
         if not 0 < start < end:
-            raise UnusableRow("a reply that the model's chat template leaves out")
-        return range(start, end)
+            raise UnusableRow("a reply that the chat template leaves out (--chat_template)")
+        return ChatTokens(ids[:end], [range(start, end)])
 
-    def _check_nothing_is_lost(self, chat: Conversation, rendered: str, prompting: bool) -> None:
-        def stripped(key: str) -> tuple[Message, ...]:
-            return tuple({name: value for name, value in message.items() if name != key} for message in chat.messages)
-
-        if chat.tools and rendered == self._render(chat.messages, (), prompting):
-            raise QuZOError(_NO_TOOLS.format("the tools"))
-        has_calls = any("tool_calls" in message for message in chat.messages)
-        if has_calls and rendered == self._render(stripped("tool_calls"), chat.tools, prompting):
-            raise QuZOError(_NO_TOOLS.format("tool calls"))
-        self.lost_reasoning += chat.messages[-1].get("reasoning_content", "").strip() not in rendered
-
-    def _render(self, messages: tuple[Message, ...], tools: tuple[Any, ...] = (), prompting: bool = False) -> str:
-        from jinja2 import TemplateError
-
-        options = {"chat_template": self._template, "add_generation_prompt": prompting, "tokenize": False}
-        try:
-            return self.tokenizer.apply_chat_template(list(messages), tools=list(tools) or None, **options)
-        except TemplateError as error:
-            raise UnusableRow(f"refused by the model's chat template ({error})") from None
+    def _as_plain(self, chat: Conversation) -> Conversation:
+        return replace(chat, messages=self.text.as_plain(chat.messages), tools=self.text.as_plain(chat.tools))
 
     def _encode(self, rendered: str) -> list[int]:
         return self._opening + self.text.encode(rendered)
 
 
-def _shortened(chat: Conversation, excess: float) -> Conversation:
-    """With about that fraction of its text gone. Replies and the system prompt stay whole."""
-    places = [index for index, message in enumerate(chat.messages) if message["role"] in ("user", "tool")]
-    values = tuple(chat.messages[index]["content"] for index in places)
-    if max(map(len, values), default=0) <= 1:
-        raise UnusableRow("no room for the question beside the reply (--max_length)")
-    total = sum(len(message["content"]) for message in chat.messages)
-    shorter = dict(zip(places, Prompt((), values).shortened(int(total * excess) + 1).values, strict=True))
-    messages = (message | {"content": shorter.get(i, message["content"])} for i, message in enumerate(chat.messages))
-    return replace(chat, messages=tuple(messages))
+@dataclass(frozen=True)
+class _Fitter:
+    """Fits the messages before `end` into `room` tokens."""
+
+    chat: Conversation
+    end: int
+    encode: Callable[[Messages], ChatTokens]
+    room: int
+
+    def fit(self, start: int, target: int) -> tuple[ChatTokens, int]:
+        """The tokens, and the message that they begin with: `start`, or else a later one that leaves about `target`."""
+        tokens = self._within(start, self.room)
+        if tokens is None:
+            starts = [index for index in self.chat.until(self.end).exchange_starts if index >= start]
+            place = bisect_left(starts, True, key=lambda index: self._within(index, target) is not None)
+            # The exchange before the last one is worth more than the target.
+            for start in starts[min(place, max(len(starts) - 2, 0)) :]:
+                tokens = self._within(start, self.room)
+                if tokens is not None:
+                    break
+        if tokens is None:
+            return replace(self._shortened(start), is_truncated=True), start
+        return replace(tokens, is_truncated=start > 0), start
+
+    def _within(self, start: int, limit: int) -> ChatTokens | None:
+        messages = self.chat.window(start, self.end)
+        if sum(len(message["content"]) for message in messages) > limit * MAX_CHARACTERS_A_TOKEN:
+            return None
+        tokens = self.encode(messages)
+        return tokens if len(tokens.ids) <= limit else None
+
+    def _shortened(self, start: int) -> ChatTokens:
+        """With the middle cut out of what the user and the tools said. Replies and the system prompt stay whole."""
+        messages = self.chat.window(start, self.end)
+        places = [index for index, message in enumerate(messages) if message["role"] in ("user", "tool")]
+        whole = tuple(messages[index]["content"] for index in places)
+
+        def encode(texts: Texts) -> ChatTokens:
+            changed = list(messages)
+            for index, text in zip(places, texts, strict=True):
+                changed[index] = messages[index] | {"content": text}
+            return self.encode(tuple(changed))
+
+        last = messages[-1]
+        answer = f"{last['content']} {last.get('tool_calls', '')}" if last["role"] == "assistant" else ""
+        cut = shorten(whole, lambda texts: len(encode(texts).ids), self.room, answer)
+        if cut is None:
+            raise too_long(self.room)
+        return encode(cut)

@@ -9,10 +9,9 @@ from torch import Tensor
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling.log_probs import end_tokens, generate_greedily, token_log_probs
 from hf_quzo.modeling.rows import row_sums
-from hf_quzo.tasks.conversations import Conversation
-from hf_quzo.tasks.generation import Generation
+from hf_quzo.tasks.generation import DEFAULT_NEW_TOKENS, Generation
 from hf_quzo.tasks.metrics import Prediction, Scores, score_loss
-from hf_quzo.tasks.scorers.chats import ChatEncoder
+from hf_quzo.tasks.scorers.chats import ChatEncoder, ChatTokens
 from hf_quzo.tasks.scorers.encoding import Context, Encoder, Sequence
 from hf_quzo.tasks.scorers.scorer import Batch, Encoded, RowScorer, on_device, scored_tokens
 from hf_quzo.tasks.task import Example, Task
@@ -22,42 +21,64 @@ class CompletionScorer(RowScorer):
     def __init__(self, task: Generation, encoder: Encoder) -> None:
         if encoder.family == "masked":
             raise QuZOError("A masked model cannot generate text. Use a causal or an encoder-decoder model.")
-        self.task, self.encoder = task, encoder
-        self._max_new_tokens = min(task.max_new_tokens, encoder.max_length // 2)
-        is_chat = task.chat and encoder.family == "causal"
-        self.chats = ChatEncoder(encoder.text, encoder.opening) if is_chat else None
+        self.encoder = encoder
+        self.chats = None
+        if task.chat and encoder.family == "causal":
+            self.chats = ChatEncoder(encoder.text, encoder.opening)
+        self.adopt(task)
+
+    def adopt(self, task: Generation) -> None:
+        """Takes on the task again, once the data has settled what it left open."""
+        self.task = task
+        self.max_new_tokens = task.max_new_tokens or DEFAULT_NEW_TOKENS
+        self.encoder.text.reads_control_tokens = bool(task.control_tokens)
+        self._end_ids = self.chats.end_ids if self.chats else set()
+        if task.control_tokens and self.encoder.tokenizer.chat_template:
+            self._end_ids = ChatEncoder(self.encoder.text, []).end_ids
+
+    @property
+    def prompt_room(self) -> int:
+        """For a prompt whose answer is yet to be written."""
+        context = self.encoder.context_length
+        return min(self.encoder.max_length, context - max(min(self.max_new_tokens, context // 4), 1))
 
     def encode(self, example: Example, *, training: bool = False) -> Encoded:
         if self.chats is not None and example.chat is not None:
-            return self._encode_chat(self.chats, example, example.chat, training)
-        answers = []
-        if example.references:
-            ending = self.encoder.ending(newline=self.task.single_line and not self.encoder.is_gguf)
-            answer = example.answer.rstrip("\n") if self.task.single_line else example.answer
-            answers.append(self.encoder.answer(example.prompt, answer) + ending)
-        room = max([*map(len, answers), 0 if training else self._max_new_tokens])
-        # A passage that is too long keeps the part with the answer, or the row would teach guessing.
-        return Encoded(example, self.encoder.context(example.prompt, room, example.answer if training else ""), answers)
-
-    def _encode_chat(self, chats: ChatEncoder, example: Example, chat: Conversation, training: bool) -> Encoded:
-        room = self.encoder.max_length
+            if not example.references:
+                prompt = self.chats.prompt(example.chat, self.prompt_room)
+                return Encoded(example, Context(prompt.ids, [], prompt.is_truncated))
+            row = chat_row(example, self.chats.last_reply(example.chat, self.encoder.max_length))
+            return self._with_written_reference(row)
         if not example.references:
-            prompt = chats.prompt(chat, room - self._max_new_tokens)
-            return Encoded(example, Context(prompt.ids, [], prompt.is_truncated))
-        lesson = chats.lesson(chat, room)
-        ids, last, places = lesson.ids, lesson.replies[-1], [place for reply in lesson.replies for place in reply]
-        sequence = Sequence(ids[:-1], [place - 1 for place in places], [ids[place] for place in places])
-        if training:
-            return Encoded(example, Context(ids[: last.start], [], lesson.is_truncated), [ids[last.start :]], sequence)
-        # What is generated is compared with the reply as the template writes it, calls and reasoning included.
-        before = chats.prompt(chat.until(-1), room - self._max_new_tokens).ids
-        written = self.encoder.tokenizer.decode(ids[last.start :], skip_special_tokens=True).strip()
-        example = replace(example, references=(written,))
-        return Encoded(example, Context(before, [], lesson.is_truncated), [ids[last.start :]], sequence)
+            return Encoded(example, self.encoder.context(example.prompt, room=self.prompt_room, answer=""))
+        tokens = self.answer_tokens(example)
+        context = self.encoder.context(example.prompt, len(tokens), answer=example.answer)
+        row = Encoded(example, context, [tokens])
+        return self._with_written_reference(row) if self.task.control_tokens else row
+
+    def training_rows(self, example: Example) -> list[Encoded]:
+        if self.chats is None or example.chat is None:
+            return super().training_rows(example)
+        return [chat_row(example, tokens) for tokens in self.chats.rows(example.chat, self.encoder.max_length)]
+
+    def answer_tokens(self, example: Example) -> list[int]:
+        """The answer, with the tokens that end it."""
+        answer = example.answer.rstrip("\n") if self.task.single_line else example.answer
+        if self.task.control_tokens and self.encoder.text.ends_with_control_token(answer):
+            return self.encoder.answer(example.prompt, answer.rstrip(), remember=False)
+        ending = self.encoder.ending(newline=self.task.single_line and not self.encoder.is_gguf)
+        return self.encoder.answer(example.prompt, answer, remember=False) + ending
+
+    def _with_written_reference(self, row: Encoded) -> Encoded:
+        """What is generated is compared with the reply as the template writes it, calls and reasoning included."""
+        written = self.encoder.tokenizer.decode(row.answers[0], skip_special_tokens=True).strip()
+        return replace(row, example=replace(row.example, references=(written,)))
 
     def notes(self) -> list[str]:
-        lost = self.chats.lost_reasoning if self.chats else 0
-        return [f"the chat template leaves out the reasoning of {lost:,} replies (--chat_template)"] * bool(lost)
+        if self.chats is None:
+            return []
+        lost = [f"left out {count:,} replies with {reason}" for reason, count in self.chats.lost_replies.items()]
+        return [*self.chats.renderer.repairs, *lost]
 
     def sequence_of(self, row: Encoded) -> Sequence:
         return row.sequence or self.encoder.sequences(row.context, row.answers[0])[0]
@@ -69,26 +90,39 @@ class CompletionScorer(RowScorer):
         log_probs = token_log_probs(model, *scored_tokens(batch), batch["targets"])
         return -row_sums(log_probs, batch["rows"], len(batch["input_ids"])) / len(log_probs)
 
-    def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
-        texts = self._generate(model, rows)
-        if not all(row.answers for row in rows):
-            return [Prediction(text) for text in texts]
-        return [replace(row, answer=text) for text, row in zip(texts, self._losses_alone(model, rows), strict=True)]
-
     def score_quickly(self, model: Any, task: Task, rows: list[Encoded], batch_size: int) -> Scores:
         """By the loss, since writing takes a pass for each token."""
         return score_loss(self._in_batches(self._losses_alone, model, rows, batch_size))
 
+    def stream(self, model: Any, row: Encoded, streamer: Any, **options: Any) -> str:
+        """The answer to one row, which one of transformers' streamers also gets piece by piece."""
+        return self._generate(model, [row], streamer=streamer, **options)[0]
+
+    def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
+        if all(self._room_to_write(row) == self.max_new_tokens for row in rows):
+            texts = self._generate(model, rows)
+        else:  # a prompt that nearly fills the model's context must not cut the others' answers short
+            texts = [self._generate(model, [row])[0] for row in rows]
+        if not all(row.answers for row in rows):
+            return [Prediction(text) for text in texts]
+        losses = self._losses_alone(model, rows)
+        return [replace(prediction, answer=text) for text, prediction in zip(texts, losses, strict=True)]
+
+    def _room_to_write(self, row: Encoded) -> int:
+        used = len(row.context.before) if self.encoder.family == "causal" else 1
+        return min(self.max_new_tokens, self.encoder.context_length - used)
+
     def _losses_alone(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
         batch = on_device(CompletionScorer.collate(self, rows), model)
         losses = -token_log_probs(model, *scored_tokens(batch), batch["targets"])
-        return [Prediction("", token_losses=row.tolist()) for row in losses.split(batch["rows"].bincount().tolist())]
+        lengths = batch["rows"].bincount().tolist()
+        return [Prediction("", token_losses=row.tolist()) for row in losses.split(lengths)]
 
     def _generate(self, model: Any, rows: list[Encoded], **options: Any) -> list[str]:
         is_causal = self.encoder.family == "causal"
         ids, mask = self._pad([row.context.before for row in rows], "left" if is_causal else "right")
         start = ids.shape[1] if is_causal else 1
-        ends = end_tokens(model, self.encoder.tokenizer) | (self.chats.end_ids if self.chats else set())
+        ends = end_tokens(model, self.encoder.tokenizer) | self._end_ids
 
         def decode(sequences: Tensor) -> list[str]:
             return self.encoder.tokenizer.batch_decode(sequences[:, start:], skip_special_tokens=True)
@@ -99,7 +133,7 @@ class CompletionScorer(RowScorer):
         output = generate_greedily(
             model,
             **on_device({"input_ids": ids, "attention_mask": mask}, model),
-            max_new_tokens=self._max_new_tokens,
+            max_new_tokens=min(map(self._room_to_write, rows)),
             eos_token_id=sorted(ends) or None,
             pad_token_id=self.encoder.pad_id,
             stopping_criteria=[line_is_over] if self.task.single_line else None,
@@ -109,10 +143,17 @@ class CompletionScorer(RowScorer):
 
     def _trimmed(self, text: str, row: Encoded) -> str:
         """An answer that starts a line keeps its indentation."""
-        keeps = self.task.keeps_whitespace and str(row.example.prompt).rstrip(" ").endswith("\n")
-        text = text.lstrip("\n") if keeps else text.lstrip()
-        return text.partition("\n")[0].rstrip() if self.task.single_line else text if keeps else text.rstrip()
+        starts_a_line = self.task.keeps_whitespace and str(row.example.prompt).rstrip(" ").endswith("\n")
+        text = text.lstrip("\n") if starts_a_line else text.lstrip()
+        if self.task.single_line:
+            return text.partition("\n")[0].rstrip()
+        return text if starts_a_line else text.rstrip()
 
-    def stream(self, model: Any, row: Encoded, streamer: Any) -> str:
-        """The answer to one row, which one of transformers' streamers also gets piece by piece."""
-        return self._generate(model, [row], streamer=streamer)[0]
+
+def chat_row(example: Example, tokens: ChatTokens) -> Encoded:
+    ids = tokens.ids
+    places = [place for reply in tokens.replies for place in reply]
+    sequence = Sequence(ids[:-1], [place - 1 for place in places], [ids[place] for place in places])
+    start = tokens.replies[-1].start
+    context = Context(ids[:start], [], tokens.is_truncated)
+    return Encoded(example, context, [ids[start:]], sequence, reply_lengths=tuple(map(len, tokens.replies)))

@@ -4,11 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.modeling.quantization_record import is_gguf
 from hf_quzo.tasks.scorers.plain_text import TextTokenizer
-from hf_quzo.tasks.task import UnusableRow
+from hf_quzo.tasks.shortening import MAX_CHARACTERS_A_TOKEN, Texts, shorten
+from hf_quzo.tasks.task import UnusableRow, too_long
 from hf_quzo.tasks.template import MASK, Prompt
 
-_MAX_CHARACTERS_A_TOKEN = 16  # spares the tokenizer the bulk of an enormous cell
+_USUAL_CONTEXT = 2048  # for a model that states none
+_NO_LIMIT = 10**9  # a tokenizer without a limit states a huge one
 _MOST_REMEMBERED = 4096
 _ANCHOR = "Answer:"
 
@@ -33,37 +36,55 @@ class Sequence:
 
 
 class Encoder:
-    """Hides the differences among causal, masked and encoder-decoder models."""
+    """Hides the differences among causal, masked and encoder-decoder models.
 
-    def __init__(self, tokenizer: Any, config: Any, max_length: int) -> None:
-        self.tokenizer, self.text = tokenizer, TextTokenizer(tokenizer)
+    Attributes:
+        context_length: The most tokens that the model can read.
+        max_length: The most that a row may have: as many as were asked for, within the context.
+    """
+
+    def __init__(self, tokenizer: Any, config: Any, max_length: int | None) -> None:
+        self.tokenizer = tokenizer
+        self.text = TextTokenizer(tokenizer)
         self.family = model_family(config)
-        self.is_gguf = hasattr(config, "gguf_bytes")  # llama.cpp stops at an end token, and not at a line break
+        self.is_gguf = is_gguf(config)  # llama.cpp stops at an end token, and not at a line break
         self.pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
         start = getattr(config, "decoder_start_token_id", None)
         self.decoder_start = self.pad_id if start is None else start
         self.opening, self._closing = self._special_tokens()
         self._opening_text = tokenizer.decode(self.opening)
-        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or max_length + 2
-        # RoBERTa's positions start at 2.
-        self.max_length = min(max_length, positions - (2 if self.family == "masked" else 0), tokenizer.model_max_length)
+        self.context_length = context_length(tokenizer, config) or max(max_length or 0, _USUAL_CONTEXT)
+        self.max_length = min(max_length or self.context_length, self.context_length)
         self._remembered: dict[tuple[str, str], list[int]] = {}
         if self.family == "masked" and tokenizer.mask_token_id is None:
             raise QuZOError("This is a masked model, but its tokenizer has no mask token. Use the model's own.")
 
-    def context(self, prompt: Prompt, answer_length: int, keep: str = "") -> Context:
-        """The prompt, with its longest values shortened until an answer of that length fits whole."""
-        room, whole = self.max_length - answer_length, prompt
-        while max(map(len, prompt.values)) > (limit := max(room, 1) * _MAX_CHARACTERS_A_TOKEN):
-            prompt = prompt.shortened(max(map(len, prompt.values)) - limit, keep)
-        while True:
+    def context(
+        self, prompt: Prompt, answer_length: int = 0, *, room: int | None = None, answer: str | None = None
+    ) -> Context:
+        """The prompt's tokens. If they are too many, its longest values lose their middle.
+
+        Args:
+            prompt: What the model reads.
+            answer_length: The tokens that must fit after it.
+            room: The most tokens for both. Unset, `max_length`.
+            answer: What a cut must leave true, as `shorten` takes it.
+        """
+        limit = room or self.max_length
+        room = limit - answer_length
+        if sum(map(len, prompt.values)) <= room * MAX_CHARACTERS_A_TOKEN:
             before, after = self.tokenize(prompt)
-            length = len(before) + len(after)
-            if length <= room and any(prompt.values):
-                return Context(before, after, prompt is not whole)
-            if not any(prompt.values):
-                raise UnusableRow(f"no room for the text beside the answer in {self.max_length} tokens (--max_length)")
-            prompt = prompt.shortened(sum(map(len, prompt.values)) * (length - room) // length + 1, keep)
+            if len(before) + len(after) <= room:
+                return Context(before, after, is_truncated=False)
+
+        def count_tokens(values: Texts) -> int:
+            return sum(map(len, self.tokenize(replace(prompt, values=values))))
+
+        cut = shorten(prompt.values, count_tokens, room, answer)
+        if cut is None:
+            raise too_long(limit)
+        before, after = self.tokenize(replace(prompt, values=cut))
+        return Context(before, after, is_truncated=True)
 
     def answer(self, prompt: Prompt, text: str, *, remember: bool = True) -> list[int]:
         """An answer's tokens as they follow this prompt: a word after a space is another token than without."""
@@ -127,7 +148,7 @@ class Encoder:
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         except TemplateError as error:
-            raise UnusableRow(f"refused by the model's chat template ({error})") from None
+            raise UnusableRow("refused by the model's chat template", str(error)) from None
 
     def _tokens(self, text: str) -> list[int]:
         return self.text.encode(text)
@@ -150,6 +171,15 @@ class Encoder:
         bare, wrapped = self._tokens(_ANCHOR), self.tokenizer.encode(_ANCHOR)
         start = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
         return wrapped[:start], wrapped[start + len(bare) :]
+
+
+def context_length(tokenizer: Any, config: Any) -> int | None:
+    """The most tokens that the model can read, if it or its tokenizer says."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
+    if positions < _NO_LIMIT and model_family(config) == "masked":
+        positions -= 2  # RoBERTa's start at 2
+    length = min(positions, tokenizer.model_max_length)
+    return length if length < _NO_LIMIT else None
 
 
 def model_family(config: Any) -> str:

@@ -72,6 +72,20 @@ class LabelWordScorer(RowScorer):
         log_probs = self._branch_log_probs(model, batch).gather(1, taken)[:, 0] * batch["weights"]
         return -row_sums(log_probs, batch["rows"], len(batch["input_ids"]))
 
+    def log_probs(self, model: Any, rows: list[Encoded]) -> Tensor:
+        """Of every label, as (rows, labels). It takes one pass for each fork."""
+        totals = torch.zeros(len(rows), len(self._paths))
+        for fork, tokens in self._children.items():
+            if len(tokens) == 1:
+                continue
+            sequences = [self.encoder.sequences(row.context, [*fork, tokens[0]], [len(fork)])[0] for row in rows]
+            batch = on_device({**self._pack(sequences), "branches": self._branches([fork] * len(rows))}, model)
+            found = self._branch_log_probs(model, batch).cpu()
+            for label, path in enumerate(self._paths):
+                if path[: len(fork)] == fork:
+                    totals[:, label] += found[:, tokens.index(path[len(fork)])]
+        return totals
+
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
         """Best-first search. It finds the likeliest label exactly, and visits only the forks that could hold it."""
         frontiers = [[(0.0, self._next_fork(()))] for _ in rows]  # heaps of (-log probability, path)

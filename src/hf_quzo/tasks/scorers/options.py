@@ -22,7 +22,8 @@ class OptionScorer(Scorer):
         options = [self.encoder.answer(example.prompt, text) for text in example.candidates]
         if not all(options):
             raise UnusableRow("an option that the tokenizer cannot write")
-        return Encoded(example, self.encoder.context(example.prompt, max(map(len, options))), options)
+        answer = example.answer if training else None
+        return Encoded(example, self.encoder.context(example.prompt, max(map(len, options)), answer=answer), options)
 
     def collate(self, rows: list[Encoded]) -> Batch:
         return self._all_options(rows)
@@ -36,6 +37,10 @@ class OptionScorer(Scorer):
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         return torch.nn.functional.cross_entropy(self._option_scores(model, batch), batch["golds"])
+
+    def log_probs(self, model: Any, rows: list[Encoded]) -> Tensor:
+        """Of every option, as (rows, options), with -inf where a row has fewer."""
+        return self._option_scores(model, on_device(self._all_options(rows), model)).log_softmax(1)
 
     def for_tuning(self) -> Scorer:
         return RightOptionScorer(self.encoder)

@@ -21,19 +21,26 @@ class PackedScorer(CompletionScorer):
 
     def encode(self, example: Example, *, training: bool = False) -> Encoded:
         """A text to continue, of which the end is kept."""
-        ids, room = self.encoder.tokenize(example.prompt)[0], self.encoder.max_length - self._max_new_tokens
+        ids = self.encoder.tokenize(example.prompt)[0]
+        room = self.prompt_room
         return Encoded(example, Context(ids[-room:], [], len(ids) > room))
 
     def encode_all(self, examples: Iterable[Example], *, training: bool = False) -> tuple[list[Encoded], Counter[str]]:
         """Each block begins with the last token of the one before, so that every token but the first is predicted."""
-        ids, owners, step = list[int](), list[Example](), self.encoder.max_length - 1
+        ids: list[int] = []
+        owners: list[Example] = []
+        ending = self.encoder.ending(newline=False)
         for example in examples:
-            ids += self.encoder.tokenize(example.prompt)[0] + self.encoder.ending(newline=False)
+            ids += self.encoder.tokenize(example.prompt)[0]
+            if ids[-len(ending) :] != ending:
+                ids += ending
             owners += [example] * (len(ids) - len(owners))
-        return [
-            Encoded(owners[start], Context(ids[start : start + 1], [], False), [ids[start + 1 : start + 1 + step]])
-            for start in range(0, len(ids) - 1, step)
-        ], Counter()
+        blocks = []
+        step = self.encoder.max_length - 1
+        for start in range(0, len(ids) - 1, step):
+            context = Context([ids[start]], [], is_truncated=False)
+            blocks.append(Encoded(owners[start], context, [ids[start + 1 : start + 1 + step]]))
+        return blocks, Counter()
 
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
         if not rows[0].answers:

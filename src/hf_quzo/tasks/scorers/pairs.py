@@ -8,8 +8,7 @@ from torch import Tensor
 
 from hf_quzo.modeling.log_probs import token_log_probs
 from hf_quzo.tasks.metrics import DPO_BETA, Prediction
-from hf_quzo.tasks.scorers.completions import CompletionScorer
-from hf_quzo.tasks.scorers.encoding import Sequence
+from hf_quzo.tasks.scorers.completions import CompletionScorer, chat_row
 from hf_quzo.tasks.scorers.scorer import Batch, Encoded, Scorer, on_device, scored_tokens
 from hf_quzo.tasks.task import Example
 
@@ -18,12 +17,17 @@ class PairScorer(CompletionScorer):
     def encode(self, example: Example, *, training: bool = False) -> Encoded:
         if example.target is None:
             return super().encode(example)
-        chosen, rejected = (CompletionScorer.encode(self, reply, training=True) for reply in (example, example.target))
-        return replace(chosen, rival=rejected)
+        if self.chats is not None and example.chat is not None:
+            chosen, rejected = self.chats.pair(example.chat, example.target.chat, self.encoder.max_length)
+            return replace(chat_row(example, chosen), rival=chat_row(example.target, rejected))
+        # One prompt, which leaves room for all of the chosen reply. The other may lose its end.
+        row = super().encode(example)
+        tokens = self.answer_tokens(example.target)
+        room = self.encoder.max_length - len(row.context.before)
+        context = replace(row.context, is_truncated=row.context.is_truncated or len(tokens) > room)
+        return replace(row, context=context, rival=Encoded(example.target, context, [tokens[:room]]))
 
-    def sequence_of(self, row: Encoded) -> Sequence:
-        """Earlier replies are the same on both sides, so the last one alone counts."""
-        return self.encoder.sequences(row.context, row.answers[0])[0]
+    training_rows = Scorer.training_rows  # earlier replies are the same on both sides, so the last one alone counts
 
     def collate(self, rows: list[Encoded]) -> Batch:
         pairs = [reply for row in rows for reply in (row, row.rival or row)]
@@ -35,7 +39,8 @@ class PairScorer(CompletionScorer):
         return -torch.nn.functional.logsigmoid(DPO_BETA * (chosen - rejected - batch["baselines"])) / len(chosen)
 
     def with_baselines(self, model: Any, rows: list[Encoded], batch_size: int) -> list[Encoded]:
-        margins = (prediction.answer[0] - prediction.answer[1] for prediction in self.predict(model, rows, batch_size))
+        predictions = self.predict(model, rows, batch_size)
+        margins = [chosen - rejected for chosen, rejected in (prediction.answer for prediction in predictions)]
         return [replace(row, baseline=margin) for row, margin in zip(rows, margins, strict=True)]
 
     score_quickly = Scorer.score_quickly  # a pair is scored without writing
@@ -44,9 +49,8 @@ class PairScorer(CompletionScorer):
         """A reply to a prompt, or for a pair the log-probability of each side."""
         if rows[0].rival is None:
             return super()._predict_batch(model, rows)
-        return [
-            Prediction(tuple(pair)) for pair in self._log_probs(model, on_device(self.collate(rows), model)).tolist()
-        ]
+        batch = on_device(self.collate(rows), model)
+        return [Prediction(tuple(pair)) for pair in self._log_probs(model, batch).tolist()]
 
     def _log_probs(self, model: Any, batch: Batch) -> Tensor:
         log_probs = token_log_probs(model, *scored_tokens(batch), batch["targets"])

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling.log_probs import logits_at
-from hf_quzo.tasks.cells import listed
+from hf_quzo.tasks.cells import listed, shared_length
 from hf_quzo.tasks.metrics import Prediction
 from hf_quzo.tasks.multi_label import MultiLabel
 from hf_quzo.tasks.regression import Regression
 from hf_quzo.tasks.scorers.encoding import Encoder, Sequence
-from hf_quzo.tasks.scorers.plain_text import shared_length
 from hf_quzo.tasks.scorers.scorer import Batch, Encoded, RowScorer, on_device, scored_tokens
 from hf_quzo.tasks.task import Example
 from hf_quzo.tasks.template import Prompt

@@ -16,6 +16,7 @@ from hf_quzo.tasks.task import Example, Task, UnusableRow
 
 Batch = dict[str, Tensor]
 
+_USUAL_LENGTH = 1024  # longer rows are scored fewer at a time
 _MODEL_INPUTS = ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask")
 
 
@@ -24,9 +25,10 @@ class Encoded:
     example: Example
     context: Context
     answers: list[list[int]] = field(default_factory=list)  # the tokens of each option, or of the reference
-    sequence: Sequence | None = None  # what is taught, where that is not just an answer after the context
+    sequence: Sequence | None = None  # what is supervised, where that is not just an answer after the context
     rival: "Encoded | None" = None  # the rejected reply
     baseline: float = 0.0  # by how much the untuned model's log-probability of the reply exceeds that of its rival
+    reply_lengths: tuple[int, ...] = ()  # in a chat, the tokens of each supervised reply
 
     @property
     def length(self) -> int:
@@ -45,7 +47,11 @@ class Scorer(ABC):
 
     @abstractmethod
     def encode(self, example: Example, *, training: bool = False) -> Encoded:
-        """Raises UnusableRow. Only for training may the answer decide which part of a long text is kept."""
+        """Raises UnusableRow. Only for training may the right option decide whether a long row is kept."""
+
+    def training_rows(self, example: Example) -> list[Encoded]:
+        """As many rows as it takes to learn all of the example. Raises UnusableRow."""
+        return [self.encode(example, training=True)]
 
     @abstractmethod
     def collate(self, rows: list[Encoded]) -> Batch:
@@ -80,7 +86,7 @@ class Scorer(ABC):
         dropped: Counter[str] = Counter()
         for example in examples:
             try:
-                rows.append(self.encode(example, training=training))
+                rows += self.training_rows(example) if training else [self.encode(example)]
             except UnusableRow as reason:
                 dropped[str(reason)] += 1
         return rows, dropped
@@ -108,8 +114,10 @@ class Scorer(ABC):
         # Rows of like length need little padding. The longest go first, so that a lack of memory shows at once.
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index].context.before))
         predictions: dict[int, Prediction] = {}
-        for start in range(0, len(rows), batch_size):
-            indices = order[start : start + batch_size]
+        while len(predictions) < len(rows):
+            start = len(predictions)
+            fitting = batch_size * _USUAL_LENGTH // max(rows[order[start]].length, _USUAL_LENGTH)
+            indices = order[start : start + max(fitting, 1)]
             predictions.update(zip(indices, answer(model, [rows[i] for i in indices]), strict=True))
             if advance:
                 advance(len(indices))
