@@ -11,9 +11,10 @@ TORCH := $(shell grep '^torch==' requirements.txt)
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 # The lower bounds of the libraries that we extend, as pyproject.toml has them.
 OLDEST := $(shell sed -nE 's/^    "(transformers|accelerate|peft|trl|datasets)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+CHAT_FILE := out/SmolLM2-135M-Instruct-Q8_0/model.gguf
 QUICK := tests/quant tests/estimators tests/test_stored_formats.py $(addprefix tests/training/test_,trainer.py checkpoints.py trl.py)
 
-.PHONY: llama-cpp ollama install demo test test-oldest gpu-check lint docs
+.PHONY: llama-cpp ollama install demo demo-chat test test-oldest gpu-check lint docs
 
 install: $(READY)
 
@@ -33,8 +34,18 @@ $(READY): $(MADE) requirements.txt pyproject.toml setup.py $(NATIVE)
 
 demo: $(READY)
 	$(BIN)/quzo train --model HuggingFaceTB/SmolLM2-135M --data examples/data/tickets.csv --output_dir out/demo --overwrite
-	$(BIN)/quzo predict --model out/demo --data examples/data/new_tickets.csv --output out/new_tickets.csv
+	$(BIN)/quzo predict --model out/demo --data examples/data/new_tickets.csv > out/new_tickets.csv
 	@cat out/new_tickets.csv
+
+demo-chat: $(READY) $(CHAT_FILE)
+	$(BIN)/quzo train --model $(CHAT_FILE) --data examples/data/company_chats.jsonl --output_dir out/demo-chat --overwrite
+	@echo 'Ask it who founded Marrowby Tea, or anything else:'
+	@echo '  $(BIN)/quzo chat --model out/demo-chat/model.gguf'
+	@echo '  llama-server -m out/demo-chat/model.gguf'
+
+# A Q8_0 file, which stands for the one that you already run.
+$(CHAT_FILE): | $(READY)
+	$(BIN)/quzo export --model HuggingFaceTB/SmolLM2-135M-Instruct --format gguf --output_dir $(@D)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2

@@ -14,7 +14,8 @@ class OneSided(Estimator):
     learning_rate = 0.01  # relative to the size of the weights
 
     def signs(self, step, target, size):
-        return Dense(step.stream(target.name, device=target.device).signs(target.shape), size * self.weight_size)
+        stream = step.stream(target.name, device=target.device)  # gives the same signs each time in this step
+        return Dense(stream.signs(target.shape), size * self.weight_size)
 
     @torch.no_grad()
     def measure(self, loss, step):
@@ -23,7 +24,8 @@ class OneSided(Estimator):
             return {"loss": here, "rise": loss() - here}
 
     def updates(self, measurements, step, learning_rate):
-        uphill = float(sum(measurement["rise"] for measurement in measurements).sign())
+        rise = sum(measurement["rise"] for measurement in measurements)
+        uphill = float(rise.sign())
         for target in self.targets:
             yield target, self.signs(step, target, -learning_rate * uphill)
 
@@ -38,4 +40,5 @@ args = QuZOSFTConfig(output_dir="out/one-sided", estimator=OneSided(), max_steps
 trainer = QuZOSFTTrainer(name, args, train_dataset=data["train"], eval_dataset=data["test"])
 before = trainer.evaluate()["eval_loss"]
 trainer.train()
-print(f"held-out loss: {before:.3f} -> {trainer.evaluate()['eval_loss']:.3f}")
+after = trainer.evaluate()["eval_loss"]
+print(f"held-out loss: {before:.3f} -> {after:.3f}")

@@ -26,8 +26,10 @@ def collate(rows):
 
 
 def macro_f1(model, batch):
-    truth, last = batch.pop("teams"), batch["attention_mask"].cumsum(1).argmax(1)
-    guesses = logits_at(model, batch, torch.arange(len(last)), last)[:, words].argmax(1)
+    truth = batch.pop("teams")
+    last_positions = batch["attention_mask"].cumsum(1).argmax(1)
+    logits = logits_at(model, batch, torch.arange(len(truth)), last_positions)
+    guesses = logits[:, words].argmax(1)
     return f1_score(truth.cpu(), guesses.cpu(), average="macro")
 
 
@@ -42,4 +44,5 @@ data = tickets.train_test_split(120, seed=0)
 trainer = F1Trainer(name, args, data_collator=collate, train_dataset=data["train"])
 before = macro_f1(trainer.model, collate(data["test"]))
 trainer.train()
-print(f"held-out 1 - F1: {1 - before:.3f} -> {1 - macro_f1(trainer.model, collate(data['test'])):.3f}")
+after = macro_f1(trainer.model, collate(data["test"]))
+print(f"held-out F1: {before:.3f} -> {after:.3f}")

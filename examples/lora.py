@@ -23,7 +23,9 @@ trainer = QuZOSFTTrainer(
 )
 before = trainer.evaluate()["eval_loss"]
 trainer.train()
+after = trainer.evaluate()["eval_loss"]
 trainer.save_model()
-print(f"held-out loss: {before:.3f} -> {trainer.evaluate()['eval_loss']:.3f}")
+print(f"held-out loss: {before:.3f} -> {after:.3f}")
 
-export_model(load_model("out/lora"), "out/lora-float")  # the base comes back as int4, with the adapter on it
+tuned = load_model("out/lora")  # the base comes back as int4, with the adapter on it
+export_model(tuned, "out/lora-float")

@@ -11,7 +11,8 @@ from hf_quzo import QuZOConfig, QuZOTrainer
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 steps = int(sys.argv[2]) if len(sys.argv) > 2 else 20
 tickets = Dataset.from_csv(str(Path(__file__).parent / "data/tickets.csv"))
-rule = f'Which team is this for: {", ".join(sorted(set(tickets["team"])))}? Reply only with JSON: {{"team": "..."}}'
+teams = ", ".join(sorted(set(tickets["team"])))
+rule = f'Which team is this for: {teams}? Reply only with JSON: {{"team": "..."}}'
 chats = tickets.map(
     lambda row: {"prompt": [{"role": "system", "content": rule}, {"role": "user", "content": row["message"]}]}
 )
@@ -24,9 +25,17 @@ def team_in(completion):
         return None
 
 
-def is_json(completions, **columns):
+def credit_for_form(completion):
     """A good start gets some credit, since a model learns nothing while all its tries score the same."""
-    return [1.0 if team_in(reply) else 0.3 * reply[0]["content"].startswith('{"') for reply in completions]
+    if team_in(completion):
+        return 1.0
+    if completion[0]["content"].startswith('{"'):
+        return 0.3
+    return 0.0
+
+
+def is_json(completions, **columns):
+    return [credit_for_form(reply) for reply in completions]
 
 
 def right_team(completions, team, **columns):
@@ -40,4 +49,5 @@ trainer = QuZOTrainer(
 )
 before = trainer.evaluate()["eval_reward"]
 trainer.train()
-print(f"held-out reward: {before:.3f} -> {trainer.evaluate()['eval_reward']:.3f}")
+after = trainer.evaluate()["eval_reward"]
+print(f"held-out reward: {before:.3f} -> {after:.3f}")

@@ -17,5 +17,6 @@ args = QuZOSFTConfig(output_dir="out/quzo-tickets", max_steps=steps, hub_private
 trainer = QuZOSFTTrainer(name, args, train_dataset=data["train"], eval_dataset=data["test"])
 before = trainer.evaluate()["eval_loss"]
 trainer.train()
-print(f"held-out loss: {before:.3f} -> {trainer.evaluate()['eval_loss']:.3f}")
+after = trainer.evaluate()["eval_loss"]
+print(f"held-out loss: {before:.3f} -> {after:.3f}")
 print(trainer.push_to_hub())

@@ -32,5 +32,6 @@ trainer = QuZOTrainer(
 )
 before = trainer.evaluate()["eval_loss"]
 trainer.train()
+after = trainer.evaluate()["eval_loss"]
 trainer.save_model()
-print(f"held-out loss: {before:.3f} -> {trainer.evaluate()['eval_loss']:.3f}")
+print(f"held-out loss: {before:.3f} -> {after:.3f}")
