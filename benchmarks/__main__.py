@@ -23,6 +23,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--seeds", type=int, default=1, help="of each tuning run, where a suite takes several")
     parser.add_argument("--search", action="store_true", help="search again for a rival's settings that are on record")
+    parser.add_argument(
+        "--keep_lora", action="store_true", help="in `quality`, use LoRA's stored cell where there is one"
+    )
     return parser
 
 
@@ -48,9 +51,11 @@ def main(arguments: list[str] | None = None) -> None:
         print("\n".join(names))
         return
     machine = describe_machine(options.device)
-    if options.store:
+    if options.store or options.keep_lora:
         tables.check_machine(options.suite, machine)
     runner = Runner(options.work, options.data, options.device, options.seeds, options.search)
+    if options.keep_lora:
+        runner.stored = tables.stored_rows(options.suite)
     rows: dict[str, dict[str, str]] = {}
     for name in names:
         rows[name] = {}

@@ -1,10 +1,11 @@
 """LoRA at its best on one task. Every choice for it is made on held-out training rows."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from benchmarks.runner import Result, Runner
-from benchmarks.tables import mean, score_cell
+from benchmarks.tables import AMOUNTS, mean, score_cell
 from benchmarks.tuning import tune_rival
 
 RATES = (1e-3, 3e-3, 1e-2)
@@ -62,6 +63,11 @@ class Contest:
 
     def cell(self, runs: list[Result]) -> str:
         return f"{score_cell(runs, self.metric)} in {mean(runs, 'seconds'):.0f} s ({mean(runs, 'steps'):.0f} steps)"
+
+    def read_cell(self, cell: str) -> Result:
+        """The mean run that `cell` was written from."""
+        score, *_, seconds, steps = map(float, re.findall(r"[\d.]+", cell))
+        return {self.metric: score if self.metric in AMOUNTS else score / 100, "seconds": seconds, "steps": steps}
 
 
 def quickest_base(runner: Runner) -> str:

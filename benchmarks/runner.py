@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ class Runner:
     device: str = "cpu"
     seeds: int = 1
     search: bool = False
+    stored: dict[str, dict[str, str]] = field(default_factory=dict)  # with --keep_lora, the table's rows
 
     def run(self, function: Callable[..., Result], *, environment: dict[str, str] | None = None, **call: Any) -> Result:
         """A measurement of hf_quzo. It is made again once the package's source has changed."""

@@ -12,6 +12,7 @@ from filelock import FileLock
 RESULTS = Path(__file__).resolve().parent / "results"
 PAGE = RESULTS.parents[1] / "docs/benchmarks.md"
 TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+AMOUNTS = ("loss", "mean_absolute_error")  # the other metrics are shares
 
 Cells = Iterator[tuple[str, str]]  # each with the name of its column
 
@@ -21,12 +22,17 @@ def read_results(suite: str) -> dict[str, Any] | None:
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
 
 
+def stored_rows(suite: str) -> dict[str, dict[str, str]]:
+    stored = read_results(suite)
+    return stored["rows"] if stored else {}
+
+
 def check_machine(suite: str, machine: str) -> None:
     stored = read_results(suite)
     if stored and stored["machine"] != machine:
         raise SystemExit(
             f"The stored rows of {suite} are from {stored['machine']}, and this is {machine}. A table has one machine: "
-            f"leave out --store, or delete {RESULTS / suite}.json to start it anew."
+            f"leave out --store and --keep_lora, or delete {RESULTS / suite}.json to start it anew."
         )
 
 
@@ -34,8 +40,7 @@ def store_row(suite: str, machine: str, name: str, cells: dict[str, str], order:
     """Rows that `order` no longer names are dropped. Several processes may store rows at once."""
     with FileLock(RESULTS / ".lock"):
         check_machine(suite, machine)
-        stored = read_results(suite)
-        rows = stored["rows"] if stored else {}
+        rows = stored_rows(suite)
         rows[name] = cells
         results = {"version": 1, "machine": machine, "rows": {key: rows[key] for key in order if key in rows}}
         text = json.dumps(results, indent=1, ensure_ascii=False)
@@ -80,7 +85,7 @@ def mean(runs: Sequence[dict[str, Any]], name: str) -> float:
 
 def score_cell(runs: Sequence[dict[str, Any]], metric: str) -> str:
     """The mean, in percent unless it is a loss or an error, and half the range if there are several runs."""
-    if metric in ("loss", "mean_absolute_error"):
+    if metric in AMOUNTS:
         scores = [run[metric] for run in runs]
         form = ".3f"
     else:

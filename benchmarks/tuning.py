@@ -44,7 +44,8 @@ class AfterEachStep(TrainerCallback):
 def job_for(task: str, model: str, shots: int | None = None, seed: int = 0, **settings: Any) -> Job:
     options = TaskOptions(**options_of(task, model))
     data = prepare_training(rows_of(task, "train"), rows_of(task, "validation"), options, None, shots, seed)
-    job = Job.prepare(model, data, settings | {"seed": seed, "save_strategy": "no"}, None)
+    # The epoch makes sure that every row is encoded. Each run then takes its own number of steps.
+    job = Job.prepare(model, data, settings | {"seed": seed, "save_strategy": "no", "num_train_epochs": 1}, None)
     if task in LONGEST_ROW:
         job.train_rows = [row for row in job.train_rows if row.length <= LONGEST_ROW[task]]
     return job

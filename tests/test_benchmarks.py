@@ -44,9 +44,8 @@ def test_the_page_has_the_stored_results():
 @pytest.mark.parametrize("suite", entry.SUITES)
 def test_stored_rows_are_rows_of_their_suite(suite):
     rows = importlib.import_module(f"benchmarks.suites.{suite}").ROWS
-    stored = tables.read_results(suite) or {"rows": {}}
     assert rows
-    assert stored["rows"].keys() <= rows.keys()
+    assert tables.stored_rows(suite).keys() <= rows.keys()
 
 
 def test_a_table_is_filled_row_by_row_from_one_machine(tmp_path, monkeypatch):
@@ -109,10 +108,14 @@ def test_we_get_twice_the_time_of_lora_and_backprop_as_much():
             return {"loss": 1.0, "seconds": 50.0, "steps": 25}
         return {"loss": {"auto": 2.2, "backprop": 1.2}[call["estimator"]], "seconds": 0, "steps": call["steps"]}
 
-    runner = SimpleNamespace(run=run, run_once=run, seeds=1, search=False)
-    cells = dict(quality.measure(runner, quality.Row(Contest("e2e", "loss", 40, LoRA(1e-2, 0.5, 25)), "int4")))
+    runner = SimpleNamespace(run=run, run_once=run, seeds=1, search=False, stored={})
+    row = quality.Row("e2e", Contest("e2e", "loss", 40, LoRA(1e-2, 0.5, 25)), "int4")
+    cells = dict(quality.measure(runner, row))
     assert cells["hf_quzo"] == "2.200 in 0 s (45 steps): 50%"
     assert cells["`backprop`"] == "1.200 in 0 s (20 steps): 100%"
+    runner.stored = {"e2e": cells | {"LoRA": "2.000 ± 0.100 in 30 s (25 steps)"}}
+    assert dict(quality.measure(runner, row))["hf_quzo"] == "2.200 in 0 s (25 steps): 100%"
+    assert Contest("trec", "accuracy", 1).read_cell("50.0 in 7 s (9 steps)")["accuracy"] == 0.5
 
 
 def test_the_search_for_lora_looks_past_the_end_of_its_rates_and_only_at_training_rows():

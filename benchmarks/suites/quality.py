@@ -29,18 +29,22 @@ ALSO_ON = {
     "Q4_K_M": ("Alpaca, loss", "snips_json, exact match", "e2e, loss", "ARC-Easy", "TREC"),
     "int4": ("TREC", "Financial PhraseBank, balanced"),
 }
+LORA_SETTINGS = "LoRA's base, rate and depth"
 # For each column, the estimator and its time over LoRA's.
 METHODS = {"hf_quzo": ("auto", 2), "`backprop`": ("backprop", 1)}
 
 
 @dataclass(frozen=True)
 class Row:
+    name: str  # of the int8 row, whose LoRA it shares
     contest: Contest
     weights: str = "int8"  # ours, or the type of a GGUF file
 
 
-ROWS = {name: Row(contest) for name, contest in CONTESTS.items()}
-ROWS |= {f"{name}, {weights}": Row(CONTESTS[name], weights) for weights, names in ALSO_ON.items() for name in names}
+ROWS = {name: Row(name, contest) for name, contest in CONTESTS.items()}
+ROWS |= {
+    f"{name}, {weights}": Row(name, CONTESTS[name], weights) for weights, names in ALSO_ON.items() for name in names
+}
 
 
 def measure(runner: Runner, row: Row) -> Cells:
@@ -51,13 +55,19 @@ def measure(runner: Runner, row: Row) -> Cells:
         ours["weights"] = row.weights
     else:
         ours["model"] = gguf_of(runner, SMALL, row.weights)
+
+    stored = runner.stored.get(row.name, {})
+    if "LoRA" in stored:
+        theirs = [contest.read_cell(stored["LoRA"])]
+        yield LORA_SETTINGS, stored[LORA_SETTINGS]
+        yield "LoRA", stored["LoRA"]
+    else:
+        lora = contest.best_lora(runner)
+        theirs = contest.lora_runs(runner)
+        yield LORA_SETTINGS, f"{quickest_base(runner)}, {lora.rate:g}, {lora.depth:g}"
+        yield "LoRA", contest.cell(theirs)
     before = runner.run_once(untuned, **ours, rows=contest.rows)
     yield "untuned", score_cell([before], metric)
-
-    lora = contest.best_lora(runner)
-    yield "LoRA's base, rate and depth", f"{quickest_base(runner)}, {lora.rate:g}, {lora.depth:g}"
-    theirs = contest.lora_runs(runner)
-    yield "LoRA", contest.cell(theirs)
 
     # LoRA does not start from coarse weights, so its gain is counted from the int8 model's score.
     their_start = runner.run_once(untuned, task=contest.task, weights="int8", rows=contest.rows)
