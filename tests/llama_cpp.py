@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx2
 import pytest
+import torch
 from processes import free_port
 
 FOLDERS = os.pathsep.join([str(Path(sys.prefix, "llama.cpp/bin")), os.environ.get("PATH", "")])
@@ -22,10 +23,12 @@ def run(program, *arguments):
 
 
 @contextlib.contextmanager
-def serving(path):
+def serving(path, *options):
     """Yields a function that posts JSON to a route of llama-server, on loopback."""
-    port, program = free_port(), shutil.which("llama-server", path=FOLDERS)
+    port = free_port()
+    program = shutil.which("llama-server", path=FOLDERS)
     command = [program, "-m", path, "--host", "127.0.0.1", "--port", port, "-t", 1, "-c", 512, "-np", 1, "--no-warmup"]
+    command += options
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with (
         subprocess.Popen(list(map(str, command)), **quiet) as server,
@@ -41,3 +44,10 @@ def serving(path):
             yield lambda route, **body: client.post(route, json=body).raise_for_status().json()
         finally:
             server.kill()
+
+
+def log_probs_after(ask, ids, size):
+    """Of each of the `size` tokens. The grammar only keeps the sampled one from being half a character."""
+    reply = ask("/completion", prompt=ids, n_predict=1, n_probs=size, grammar="root ::= <[40]>", cache_prompt=False)
+    by_id = {item["id"]: item["logprob"] for item in reply["completion_probabilities"][0]["top_logprobs"]}
+    return torch.tensor([by_id[index] for index in range(size)])

@@ -15,8 +15,12 @@ import numpy as np
 from hf_quzo.errors import QuZOError
 
 TASK_KEY = "quzo.task"
-MAX_ENTRIES, MAX_HEADER_BYTES = 100_000, 2**28  # tensors or keys, and all that comes before the tensors
+MAX_ENTRIES = 100_000  # tensors or keys
+MAX_HEADER_BYTES = 2**28  # all that comes before the tensors
 _CHUNK = 2**24
+_UINT32 = 4
+_STRING = 8
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -38,20 +42,26 @@ class GGUFFile:
     """The parts of a split file count as one."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.metadata, self.tensors = path.absolute(), dict[str, Any](), dict[str, Stored]()
+        self.path = path.absolute()
+        self.metadata: dict[str, Any] = {}
+        self.tensors: dict[str, Stored] = {}
         self._entries: dict[str, bytes] = {}  # each key with its value, as the file spells them
         self._stamps: dict[Path, tuple[int, int]] = {}
         self._read_part(self.path)
-        if (count := self.metadata.get("split.count", 1)) > 1:
+        count = self.metadata.get("split.count", 1)
+        if isinstance(count, int) and count > 1:
             self._read_other_parts(count)
 
-    def copy_to(self, path: Path, replacement: Callable[[str], np.ndarray | None], texts: Mapping[str, str]) -> None:
-        """Write one file with the same metadata, `texts` added, and each tensor's `replacement` if it has one."""
+    def copy_to(
+        self, path: Path, replacement: Callable[[str], np.ndarray | None], added: Mapping[str, str | int]
+    ) -> None:
+        """Write one file with the same metadata, that of `added` too, and each tensor's `replacement` if it has one."""
         if any(not part.is_file() or _stamp(part) != stamp for part, stamp in self._stamps.items()):
             raise QuZOError(f"{self.path} has changed or moved since it was opened. Put it back, and save again.")
         entries = {key: entry for key, entry in self._entries.items() if not key.startswith("split.")}
-        entries |= {key: _string(key) + struct.pack("<I", 8) + _string(text) for key, text in texts.items()}
-        alignment, offset = self.metadata.get("general.alignment", 32), 0
+        entries |= {key: _entry(key, value) for key, value in added.items()}
+        alignment = self.metadata.get("general.alignment", 32)
+        offset = 0
         with path.open("wb") as file:
             file.write(struct.pack("<4sIQQ", b"GGUF", self._version, len(self.tensors), len(entries)))
             file.writelines(entries.values())
@@ -72,7 +82,8 @@ class GGUFFile:
                 f"{self.path} is one of {count} parts. Give the first, named NAME-00001-of-{count:05}.gguf."
             )
         for number in range(2, count + 1):
-            if not (part := self.path.with_name(f"{found[1]}-{number:05}-of-{found[2]}.gguf")).is_file():
+            part = self.path.with_name(f"{found[1]}-{number:05}-of-{found[2]}.gguf")
+            if not part.is_file():
                 raise QuZOError(f"{part} is missing. Put all {count} parts of the model in one folder.")
             self._read_part(part)
 
@@ -85,16 +96,23 @@ class GGUFFile:
                 if tensor.data_offset + tensor.n_bytes > len(reader.data) or math.prod(shape) != tensor.n_elements:
                     raise ValueError(f"{tensor.name} runs past its end")
                 self.tensors[tensor.name] = Stored(tensor.tensor_type, shape, path, tensor.data_offset, tensor.n_bytes)
-            for field in list(reader.fields.values())[3:] if not self._stamps else ():  # after the header's own three
-                self._entries[field.name] = b"".join(part.tobytes() for part in field.parts)
-                self.metadata[field.name] = _value(field)
+            if path == self.path:
+                for field in list(reader.fields.values())[3:]:  # after the header's own three
+                    self._entries[field.name] = b"".join(part.tobytes() for part in field.parts)
+                    self.metadata[field.name] = _value(field)
         self._stamps[path] = _stamp(path)
 
 
 def _check_opening(file: BinaryIO, path: Path) -> int:
-    if file.read(4) != b"GGUF":
+    opening = file.read(24)
+    if opening.startswith(_LFS_POINTER):
+        raise QuZOError(
+            f"{path} is a Git LFS pointer, and not the model. Run `git lfs pull` in its repository, or get the file "
+            "with `hf download`."
+        )
+    if not opening.startswith(b"GGUF"):
         raise QuZOError(f"{path} is not a GGUF file. Give one, or a model's folder or Hub id.")
-    version, tensors, keys = struct.unpack("<IQQ", file.read(20))
+    version, tensors, keys = struct.unpack("<IQQ", opening[4:])
     if version not in (2, 3):
         raise QuZOError(
             f"{path} is damaged, big-endian or of a GGUF version other than 2 and 3. Convert the model again."
@@ -117,8 +135,7 @@ def _reader_class() -> Any:
                 raise ValueError("its header claims an absurd size")
             if kind != gguf.GGUFValueType.ARRAY:
                 return super()._get_field_parts(start, kind)
-            header = self.data[:MAX_HEADER_BYTES].data
-            end = _array_at(header, start)[1]
+            _, end = _array_at(self.data[:MAX_HEADER_BYTES].data, start)
             return end - start, [self.data[start:end]], [0], [gguf.GGUFValueType.ARRAY]
 
     return Reader
@@ -128,7 +145,8 @@ def _array_at(data: Any, start: int) -> tuple[list[Any], int]:
     """Its items, and where it ends."""
     import gguf
 
-    (kind, count), at = struct.unpack_from("<IQ", data, start), start + 12
+    kind, count = struct.unpack_from("<IQ", data, start)
+    at = start + 12
     if count > min(len(data) - at, 100 * MAX_ENTRIES):
         raise ValueError(f"its header claims a list of {count:,} items")
     if kind != gguf.GGUFValueType.STRING:
@@ -136,8 +154,9 @@ def _array_at(data: Any, start: int) -> tuple[list[Any], int]:
         return items.tolist(), at + items.nbytes
     texts = []
     for _ in range(count):
-        length = struct.unpack_from("<Q", data, at)[0]
-        texts.append(str(data[at + 8 : (at := at + 8 + length)], "utf-8", "replace"))
+        (length,) = struct.unpack_from("<Q", data, at)
+        texts.append(str(data[at + 8 : at + 8 + length], "utf-8", "replace"))
+        at += 8 + length
     return texts, at
 
 
@@ -160,6 +179,12 @@ def _chunks(tensor: Stored) -> Iterator[bytes]:
     with tensor.path.open("rb") as file:
         file.seek(tensor.start)
         yield from (file.read(min(_CHUNK, tensor.size - done)) for done in range(0, tensor.size, _CHUNK))
+
+
+def _entry(key: str, value: str | int) -> bytes:
+    if isinstance(value, str):
+        return _string(key) + struct.pack("<I", _STRING) + _string(value)
+    return _string(key) + struct.pack("<II", _UINT32, value)
 
 
 def _string(text: str) -> bytes:

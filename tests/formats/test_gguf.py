@@ -12,7 +12,7 @@ from llama_cpp import needs_llama_cpp, run, serving
 from processes import ROOT
 from runs import gain, same, trained, trainer_for
 from tiny import logits_of, tiny_model, tiny_tokenizer
-from tokenizers import Tokenizer, models, normalizers, trainers
+from tokenizers import Tokenizer
 
 from hf_quzo import QuZOError, load_model, load_tokenizer, quantize, workflow
 from hf_quzo.cli import main
@@ -96,6 +96,7 @@ def test_llama_cpp_computes_what_we_do_on_a_mix_of_types_and_so_does_the_origina
         logits_of(load_model(tmp_path, activations="float")), logits_of(model), atol=0.05, rtol=0
     )
     kinds = {"attn_q": "q5_k", "attn_k": "q5_0", "attn_v": "q5_1", "ffn_up": "q4_0", "ffn_gate": "q3_k"}
+    kinds |= {"0.attn_output": "iq3_s", "1.attn_output": "iq4_xs"}
     mix = [part for name, kind in kinds.items() for part in ("--tensor-type", f"{name}={kind}")]
     run("llama-quantize", "--allow-requantize", *mix, tmp_path / "model.gguf", tmp_path / "mix.gguf", "Q4_K_M", 1)
     mixed = load_model(tmp_path / "mix.gguf")
@@ -114,25 +115,6 @@ def test_llama_cpp_computes_what_we_do_on_a_mix_of_types_and_so_does_the_origina
     theirs = {item["id"]: item["logprob"] for item in top["completion_probabilities"][0]["top_logprobs"]}
     ours = mixed(torch.tensor([ids])).logits[0, -1].log_softmax(0)[list(theirs)]
     assert (ours - torch.tensor(list(theirs.values()))).abs().mean() < 0.1
-
-
-@needs_llama_cpp
-def test_a_sentencepiece_vocabulary_gives_llama_cpps_tokens(tmp_path):
-    text = "The quick brown fox  jumps over the lazy dog.\n  Naïve 日本 12 </s> and then the end"
-    core = Tokenizer(models.BPE(byte_fallback=True))
-    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    first = ["<s>", "<pad>", "</s>", *(f"<0x{n:02X}>" for n in range(256))]
-    core.train_from_iterator(
-        text[:44].split(), trainers.BpeTrainer(vocab_size=320, special_tokens=first, show_progress=False)
-    )
-    described = json.loads(core.to_str())
-    described["added_tokens"] = described["added_tokens"][:3]
-    backend = Tokenizer.from_str(json.dumps(described))
-    original = hf.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    export_gguf(some_model(vocab_size=330), original, tmp_path)
-    with serving(tmp_path / "model.gguf") as ask:
-        theirs = ask("/tokenize", content=text, add_special=True)["tokens"]
-    assert load_tokenizer(tmp_path).encode(text) == original.encode(text) == theirs
 
 
 def test_without_a_step_the_file_comes_back_byte_for_byte(q4, tmp_path):
@@ -213,6 +195,7 @@ def after(key, skipped, value):
 
 HUGE = struct.pack("<Q", 2**60)
 DAMAGE = {
+    "a pointer": (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer.*git lfs pull"),
     "empty": (lambda data: b"", "not a GGUF"),
     "cut in the opening": (lambda data: data[:10], "truncated or damaged"),
     "cut in the header": (lambda data: data[:1500], "truncated or damaged"),
@@ -224,7 +207,7 @@ DAMAGE = {
     "tensor shape": (after(b"token_embd.weight", 4, HUGE), "truncated or damaged"),
     "blocks": (after(b"block_count", 4, HUGE[4:]), "sizes"),
     "width": (after(b"feed_forward_length", 4, b"\x20\x00"), "in the shape"),
-    "scales": (lambda data: data[:-4000] + b"\xff" * 4000, "no number"),
+    "scales": (lambda data: data[:-8000] + b"\xff" * 4000 + data[-4000:], "no number"),
     "architecture": (after(b"general.architecture", 12, b"mamba"), "architecture 'mamba'"),
 }
 

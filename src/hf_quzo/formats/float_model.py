@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling.gguf import gguf_source
-from hf_quzo.modeling.gguf.architectures import ROPE_FACTORS
 from hf_quzo.modeling.layers import as_rows, float_layer
 from hf_quzo.modeling.merge import check_mergeable, merge_adapter, merged_float_layer
 from hf_quzo.modeling.structure import is_peft, without_peft
@@ -63,8 +62,8 @@ def float_state(
     config = copy.deepcopy(source.config)
     for name in ("quantization_config", "gguf_bytes"):
         vars(config).pop(name, None)
-    if (origin := gguf_source(source)) and ROPE_FACTORS in origin.file.tensors:
-        raise QuZOError("This GGUF file holds its rotary scaling as a tensor, which no config can. Keep it as GGUF.")
+    if (origin := gguf_source(source)) and origin.map.value_head_order() is not None:
+        raise QuZOError("This GGUF file orders its value heads in a way that transformers cannot. Keep it as GGUF.")
     with torch.device("meta"):
         plain = type(source)(config).to(target_dtype)
     state: dict[str, Tensor] = {}

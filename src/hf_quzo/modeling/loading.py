@@ -16,8 +16,10 @@ from hf_quzo.modeling import adapters
 from hf_quzo.modeling.calibration import calibrate
 from hf_quzo.modeling.convert import quantize
 from hf_quzo.modeling.gguf.architectures import read_config
+from hf_quzo.modeling.gguf.metadata import Metadata
+from hf_quzo.modeling.gguf.skeleton import Skeleton
 from hf_quzo.modeling.gguf.tensors import load_gguf
-from hf_quzo.modeling.gguf.vocabulary import read_tokenizer
+from hf_quzo.modeling.gguf.vocabulary import Vocabulary
 from hf_quzo.modeling.quantization_record import GGUF, METHOD, QuantizationRecord, check_activations
 from hf_quzo.modeling.soundness import check_finite
 from hf_quzo.modeling.weight_files import lazy_tensors
@@ -191,7 +193,8 @@ def load_tokenizer(name: str | Path, **hub: Any) -> Any:
         name, hub = base_of(name)
         path = find_gguf(name, **hub)
     if path is not None:
-        return read_tokenizer(GGUFFile(path).metadata)
+        metadata = Metadata(GGUFFile(path))
+        return Vocabulary(metadata.all, read_config(metadata).vocab_size).tokenizer()
     with explaining(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one when the files are missing
@@ -203,4 +206,4 @@ def load_config(name: str) -> Any:
     """The config of a model, or of an adapter's base."""
     name, hub = (name, {}) if find_gguf(name) else base_of(name)
     path = find_gguf(name, **hub)
-    return _read_config(name, **hub) if path is None else read_config(GGUFFile(path))
+    return _read_config(name, **hub) if path is None else Skeleton(GGUFFile(path)).model.config

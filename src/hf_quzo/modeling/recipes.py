@@ -52,18 +52,15 @@ def modules_of(model: nn.Module) -> dict[str, str]:
 
 def quantized_module(old: Any, grid_name: str, arrived: dict[str, Any] | None = None, empty: bool = False) -> nn.Module:
     """`arrived` holds weights or codes that the module itself lacks. With `empty`, codes are left to be loaded."""
-    grid = stored_grid(grid_name)
 
     def codes(leaf: str) -> Any:
         weight = (arrived or {}).get(leaf, getattr(old, leaf))
         if not isinstance(weight, Tensor):
             return weight
         weight = as_rows(old, weight.detach()).flatten(0, -2)
-        return (
-            empty_codes(grid, (len(weight), weight.shape[1]), weight.dtype, "meta")
-            if empty
-            else fit_codes(weight, grid)
-        )
+        if empty:
+            return empty_codes(stored_grid(grid_name), (len(weight), weight.shape[1]), weight.dtype, "meta")
+        return fit_codes(weight, stored_grid(grid_name))
 
     if isinstance(old, nn.Embedding):
         return QuantEmbedding(codes("weight"), old)

@@ -34,6 +34,6 @@ def _numbers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         codes = layer.matrix
         for rows in codes.tiles(_TILE):
             if isinstance(codes, Blocks):
-                yield from ((name, part) for part in codes.scale_and_shift(rows) if part is not None)
-            elif codes.grid.name == "float8" or isinstance(layer, QuantTable):
+                yield from ((name, part) for part in codes.floats(rows))
+            elif codes.grid.name == "float8":
                 yield name, codes.dequantize(rows)

@@ -12,7 +12,11 @@ from safetensors.torch import save_file
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.gguf_file import GGUFFile
-from hf_quzo.modeling.gguf.architectures import reordered, tensor_namer
+from hf_quzo.modeling.gguf.architectures import EMBEDDING
+from hf_quzo.modeling.gguf.dialect import PRE, standard_name
+from hf_quzo.modeling.gguf.templates import BOS_PREFIX, Ends
+from hf_quzo.modeling.gguf.tensor_map import TensorMap
+from hf_quzo.modeling.gguf.vocabulary import CHAT_TEMPLATE, Vocabulary
 from hf_quzo.modeling.structure import plain_name, without_peft
 from hf_quzo.modeling.weight_files import open_weights
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
@@ -28,11 +32,24 @@ class GGUFSource:
 
     Args:
         file: The file, which is only ever read.
+        map: How its tensors stand to the model's parameters.
+        ends: What is needed of its vocabulary to tell where a reply ends.
+        corrections: Metadata that the file lacks and the model was opened with. A tuned copy gains it.
         texts: Metadata that every saved copy gains, by key.
     """
 
     file: GGUFFile
+    map: TensorMap
+    ends: Ends
+    corrections: dict[str, str]
     texts: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, file: GGUFFile, tensor_map: TensorMap, vocabulary: Vocabulary) -> "GGUFSource":
+        corrections = {PRE: vocabulary.pre} if vocabulary.pre and vocabulary.pre != file.metadata.get(PRE) else {}
+        # A vocabulary's lists take tens of megabytes, and are not read again.
+        file.metadata = {key: value for key, value in file.metadata.items() if not isinstance(value, list)}
+        return cls(file, tensor_map, vocabulary.ends(), corrections)
 
     @property
     def path(self) -> Path:
@@ -43,16 +60,14 @@ class GGUFSource:
         model = without_peft(model)
         folder = Path(folder).expanduser()
         refuse_inputs(folder / GGUF_FILE, self.path)
-        if model.get_input_embeddings().num_embeddings != self.file.tensors["token_embd.weight"].shape[0]:
+        if model.get_input_embeddings().num_embeddings != self.file.tensors[EMBEDDING].shape[0]:
             raise QuZOError(
                 "A GGUF file keeps its vocabulary, and this model's was resized. Save it with export_model."
             )
         layers = self._layers(model)
 
         def codes(key: str) -> np.ndarray | None:
-            return (
-                reordered(layers[key].codes.cpu(), key, model.config, for_file=True).numpy() if key in layers else None
-            )
+            return self.map.rows_for_file(key, layers[key].codes.cpu()).numpy() if key in layers else None
 
         pending = {
             f"{plain_name(name)}.{part}": factor.cpu()
@@ -60,8 +75,10 @@ class GGUFSource:
             for part in _PENDING
             if (factor := getattr(layer, part)) is not None
         }
+        is_tuned = any(layer.tuned for layer in layers.values())
+        added = self._added_metadata(self.texts | dict(texts or {}), is_tuned)
         with writing_folder(folder, partial(outdated_weights, folder)) as draft:
-            self.file.copy_to(draft / GGUF_FILE, codes, self.texts | dict(texts or {}))
+            self.file.copy_to(draft / GGUF_FILE, codes, added)
             (draft / MODELFILE).write_text(f"{MODELFILE_MARK}\nFROM ./{GGUF_FILE}\n")
             if pending:
                 save_file(pending, draft / PENDING_FILE)
@@ -73,15 +90,24 @@ class GGUFSource:
         if _types_and_shapes(saved) != _types_and_shapes(self.file):
             raise QuZOError(f"{folder} is from another model: its tensors have other types or shapes.")
         for key, layer in self._layers(model).items():
-            layer.codes.copy_(reordered(torch.from_numpy(saved.tensors[key].read()), key, model.config, for_file=False))
+            layer.codes.copy_(self.map.rows_for_model(key, torch.from_numpy(saved.tensors[key].read())))
             layer.tuned = True
         restore_pending(model, folder / PENDING_FILE)
 
     def _layers(self, model: Any) -> dict[str, QuantLinear]:
         """By their tensors' names in the file. A tied head has none."""
-        name_of = tensor_namer(model.config)
-        layers = {name_of(f"{plain_name(name)}.weight"): layer for name, layer in quantized_layers(model).items()}
-        return {key: layers[key] for key in self.file.tensors if key in layers}
+        named = quantized_layers(model).items()
+        layers = {self.map.key_of(f"{plain_name(name)}.weight"): layer for name, layer in named}
+        keys = {key: standard_name(self.file, key) for key in self.file.tensors}
+        return {key: layers[standard] for key, standard in keys.items() if standard in layers}
+
+    def _added_metadata(self, texts: dict[str, str], is_tuned: bool) -> dict[str, str | int]:
+        if CHAT_TEMPLATE in texts:
+            texts[CHAT_TEMPLATE] = texts[CHAT_TEMPLATE].removeprefix(BOS_PREFIX)
+        if not is_tuned:
+            return dict(texts)
+        template = texts.get(CHAT_TEMPLATE) or self.file.metadata.get(CHAT_TEMPLATE)
+        return {**self.corrections, **self.ends.missing_stop(template), **texts}
 
 
 def gguf_source(model: Any) -> GGUFSource | None:

@@ -1,23 +1,24 @@
-"""Puts a GGUF file's tensors into a model as they are stored, and writes the tuned ones back."""
+"""Puts a GGUF file's tensors into a model as they are stored."""
 
 import logging
-from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.gguf_file import GGUFFile, Stored
+from hf_quzo.gguf_file import GGUFFile
 from hf_quzo.modeling import plugin
-from hf_quzo.modeling.gguf.architectures import ROPE_FACTORS, read_config, reordered, stored_offset, tensor_namer
+from hf_quzo.modeling.gguf.skeleton import Skeleton
 from hf_quzo.modeling.gguf.source import GGUFSource, restore_pending
-from hf_quzo.modeling.gguf.vocabulary import PREFIX, end_tokens
-from hf_quzo.modeling.recipes import quantize_head, quantized_module
+from hf_quzo.modeling.gguf.values import read_blocks, read_floats
+from hf_quzo.modeling.gguf.vocabulary import Vocabulary
+from hf_quzo.modeling.recipes import quantize_head
 from hf_quzo.modeling.structure import body_of, replace_module
-from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS, Blocks
+from hf_quzo.quant.frozen import ClampedExperts, FrozenLinear, QuantEmbedding, QuantExperts, QuantTable
+from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.repositories import GGUF_FILE, PENDING_FILE
 
@@ -25,84 +26,102 @@ logger = logging.getLogger(__name__)
 
 
 def load_gguf(path: Path, activations: str | None, dtype: torch.dtype | str | None, device_map: Any) -> Any:
-    file = GGUFFile(path)
-    config = read_config(file)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    places = _places(model, file)
-    if not any(file.tensors[key].type.name in BLOCK_GRIDS for key in places if key.startswith("blk.")):
-        raise QuZOError(
-            f"{path} has no layer of a type that can be tuned ({', '.join(BLOCK_GRIDS)}). Make one with llama-quantize."
-        )
-    # Biases go first, since a quantized layer takes over its float one's.
-    for key in sorted(places, key=lambda key: not key.endswith(".bias")):
-        _place(model, places[key], key, file.tensors[key])
-    _finish(model, file)
-    if path.name == GGUF_FILE:
-        restore_pending(model, path.with_name(PENDING_FILE))
-    if frozen := Counter(
-        t.type.name for t in file.tensors.values() if len(t.shape) > 1 and t.type.name not in BLOCK_GRIDS
-    ):
-        counts = ", ".join(f"{count} of {name}" for name, count in frozen.items())
-        logger.warning("Some tensors (%s) are held in float, stay frozen and are copied through.", counts)
-    source = GGUFSource(file)
-    model.gguf_source, model.gguf_texts = file, source.texts
-    # Only the tensors are needed from here on, and a vocabulary takes tens of megabytes.
-    file.metadata = {key: value for key, value in file.metadata.items() if not key.startswith(PREFIX)}
     if isinstance(device_map, dict) or device_map in ("balanced", "sequential"):
         raise QuZOError("A GGUF model lies on one device. Give that one as device_map.")
-    device = ("cuda" if torch.cuda.is_available() else "cpu") if device_map == "auto" else device_map
-    model.to(device).to(getattr(torch, dtype, None) if isinstance(dtype, str) else dtype)
+    file = GGUFFile(path)
+    skeleton = Skeleton(file)
+    model = skeleton.model
+    _check_tunable(skeleton)
+    vocabulary = Vocabulary(skeleton.metadata.all, model.config.vocab_size)
+    # Biases go first, since a quantized layer takes over its float one's.
+    for key in sorted(skeleton.places, key=lambda key: not key.endswith(".bias")):
+        _place(skeleton, key)
+    for name, keys in skeleton.experts.items():
+        _place_experts(skeleton, name, keys)
+    _finish(skeleton)
+    model.to(getattr(torch, dtype, None) if isinstance(dtype, str) else dtype)
+    body: Any = body_of(model)
+    body.rotary_emb = type(body.rotary_emb)(model.config)  # only now, so that its frequencies stay float32
+    model.generation_config.eos_token_id = vocabulary.stops() or None
+    if path.name == GGUF_FILE:
+        restore_pending(model, path.with_name(PENDING_FILE))
+    if device_map == "auto":
+        device_map = "cuda" if torch.cuda.is_available() else "cpu"
+    model.to(device_map)
+    source = GGUFSource.of(file, skeleton.map, vocabulary)
+    model.gguf_source, model.gguf_texts = file, source.texts
     plugin.attach(model, activations, source)
     return model.eval()
 
 
-def _places(model: Any, file: GGUFFile) -> dict[str, str]:
-    """The name of the parameter that each tensor is."""
-    name_of = tensor_namer(model.config)
-    places = {str(name_of(name)): name for name, _ in model.named_parameters()}
-    if unknown := sorted(file.tensors.keys() - places.keys() - {ROPE_FACTORS}):
+def _check_tunable(skeleton: Skeleton) -> None:
+    share = skeleton.tunable_share()
+    frozen = ", ".join(sorted(skeleton.layer_types().keys() - BLOCK_GRIDS.keys()))
+    if not share:
         raise QuZOError(
-            f"{file.path} has {unknown[0]}, so it is a variant of its architecture that hf_quzo cannot run."
+            f"{skeleton.metadata.path} has layers of {frozen}, and none of a type that can be tuned "
+            f"({', '.join(BLOCK_GRIDS)}). Make one with llama-quantize."
         )
-    for key, name in places.items():
-        if key not in file.tensors or file.tensors[key].shape != model.get_parameter(name).shape:
-            raise QuZOError(f"{file.path} lacks {key} in the shape that its metadata gives. Copy or download it again.")
-    return places
+    if share < 0.99:
+        logger.warning("%.0f%% of the layers' weights (%s) cannot be tuned in place.", 100 * (1 - share), frozen)
 
 
-def _place(model: Any, name: str, key: str, stored: Stored) -> None:
-    owner, _dot, leaf = name.rpartition(".")
-    module, grid = model.get_submodule(owner), BLOCK_GRIDS.get(stored.type.name)
-    if grid is None or len(stored.shape) != 2:
-        values = reordered(_as_float(stored), key, model.config, for_file=False) - stored_offset(key, model.config)
-        setattr(module, leaf, nn.Parameter(values))
+def _place(skeleton: Skeleton, key: str) -> None:
+    owner, _, leaf = skeleton.places[key].rpartition(".")
+    module = skeleton.model.get_submodule(owner)
+    stored = skeleton.tensors[key]
+    is_matrix = isinstance(module, nn.Linear | nn.Embedding) and leaf == "weight" and len(stored.shape) == 2
+    if not is_matrix or stored.type.name == "F32":
+        empty = getattr(module, leaf)
+        values = skeleton.map.values_for_model(key, read_floats(stored)).view(empty.shape)
+        setattr(module, leaf, nn.Parameter(values) if isinstance(empty, nn.Parameter) else values)
         return
-    data = reordered(torch.from_numpy(stored.read()), key, model.config, for_file=False)
-    codes = Blocks(grid, (stored.shape[0], stored.shape[1]), data)
-    replace_module(model, owner, quantized_module(module, grid.name, {"weight": codes}))
+    codes = read_blocks(stored, skeleton.map.row_order(key, stored.shape[0]))
+    layer: nn.Module
+    if isinstance(module, nn.Embedding):
+        layer = QuantEmbedding(codes, module)
+    elif stored.type.name in BLOCK_GRIDS or key == "output.weight":
+        layer = QuantLinear(codes, module.bias)
+    else:
+        layer = FrozenLinear(codes, module)
+    replace_module(skeleton.model, owner, layer)
 
 
-def _finish(model: Any, file: GGUFFile) -> None:
+def _place_experts(skeleton: Skeleton, name: str, keys: dict[str, str]) -> None:
+    def table(part: str) -> QuantTable:
+        return QuantTable(read_blocks(skeleton.tensors[keys[f"{part}_exps.weight"]]), torch.float32)
+
+    old = skeleton.model.get_submodule(name)
+    experts: QuantExperts
+    if "down_exps.bias" in keys:
+        biases = [read_floats(skeleton.tensors[keys[f"{part}_exps.bias"]]) for part in ("gate", "up", "down")]
+        experts = ClampedExperts(table("gate"), table("up"), table("down"), biases)
+    elif "gate_up_exps.weight" in keys:
+        experts = QuantExperts(table("gate_up"), table("down"), len(old.down_proj), old.act_fn)
+    else:
+        experts = QuantExperts(table("gate"), table("down"), len(old.down_proj), old.act_fn, table("up"))
+    replace_module(skeleton.model, name, experts)
+
+
+def _finish(skeleton: Skeleton) -> None:
     """Make what the file does not store: the head of a tied model, and the buffers."""
-    body, tied, embedding = body_of(model), model.config.tie_word_embeddings, model.get_input_embeddings()
-    if hasattr(embedding, "codes") and (tied or isinstance(model.get_output_embeddings(), QuantLinear)):
-        quantize_head(model, tied)
-    elif tied:
+    model = skeleton.model
+    is_tied = model.config.tie_word_embeddings
+    has_codes = isinstance(model.get_input_embeddings(), QuantEmbedding)
+    if has_codes and (is_tied or isinstance(model.get_output_embeddings(), QuantLinear)):
+        quantize_head(model, is_tied)
+    elif is_tied:
         model.tie_weights()
-    if "embed_scale" in embedding._buffers:
-        embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale)
-    rotary: Any = type(body.rotary_emb)(model.config)
-    body.rotary_emb = rotary
-    if ROPE_FACTORS in file.tensors:
-        rotary.inv_freq = rotary.original_inv_freq = rotary.inv_freq / _as_float(file.tensors[ROPE_FACTORS])
-    model.generation_config.eos_token_id = end_tokens(file.metadata) or None
+    heads = skeleton.map.value_head_order()
+    for name, module in model.named_modules():
+        if "embed_scale" in module._buffers:
+            module.embed_scale = torch.tensor(module.scalar_embed_scale)
+        if "layer_scalar" in module._buffers and module.layer_scalar.is_meta:
+            module.layer_scalar = torch.ones(1)
+        if heads is not None and name.endswith("linear_attn.norm"):
+            module.register_forward_hook(partial(_in_the_files_order, heads.argsort()))
 
 
-def _as_float(stored: Stored) -> Tensor:
-    import gguf
-
-    try:
-        return torch.from_numpy(gguf.dequantize(stored.read(), stored.type).reshape(stored.shape))
-    except NotImplementedError:
-        raise QuZOError(f"{stored.path} has a tensor of the type {stored.type.name}, which cannot be read.") from None
+def _in_the_files_order(order: Tensor, _module: nn.Module, _inputs: Any, heads: Tensor) -> Tensor:
+    """The next layer's columns cannot be reordered, since a block spans several heads. So its inputs are."""
+    return heads.unflatten(0, (-1, len(order)))[:, order.to(heads.device)].flatten(0, 1)

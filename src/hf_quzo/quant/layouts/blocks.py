@@ -1,5 +1,6 @@
 """GGUF's block types, kept byte for byte as a file has them. Tuning moves the codes, and the scales among them stay."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +51,7 @@ class Blocks(Layout):
 
     def rows(self, chosen: Tensor | slice) -> "Blocks":
         data = self.data[chosen]
-        return Blocks(self.grid, (len(data), self.shape[1]), data)
+        return type(self)(self.grid, (len(data), self.shape[1]), data)
 
     def read(self, rows: slice) -> Tensor:
         return self.grid.decode(self._stored_codes(rows)).view(-1, self.group_size)
@@ -61,6 +62,10 @@ class Blocks(Layout):
     def scale_and_shift(self, rows: slice) -> tuple[Tensor, Tensor | None]:
         scale, shift = self._scales(rows)
         return scale.where(scale != 0, _NO_SCALE), shift
+
+    def floats(self, rows: slice) -> Iterator[Tensor]:
+        """The numbers among the bytes, all of which are finite in a sound file."""
+        yield from (part for part in self._scales(rows) if part is not None)
 
     def set_scales(self, rows: slice, scale: Tensor, shift: Tensor | None) -> None:
         """For Q8_0 and Q4_1. Both are rounded to half precision."""
