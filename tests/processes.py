@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def environment(**extra):
-    return os.environ | {"PYTHONPATH": str(ROOT / "tests")} | extra
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")])} | extra
 
 
 def run_python(*arguments, cwd, **extra):
