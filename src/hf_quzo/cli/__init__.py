@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
+from hf_quzo.cli.allocator import return_freed_memory
 from hf_quzo.cli.parsing import Parser, parse_options
 from hf_quzo.errors import QuZOError
 
@@ -27,11 +28,14 @@ CBP_COMMANDS = {
     "predict": ("hf_quzo.cli.cbp.predict", "user: add the provider's predictions under your vector to a file"),
 }
 
-_MISTAKE, _INTERRUPTED = 2, 130
+_MISTAKE = 2
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
+    if argv is None:  # the process is ours
+        return_freed_memory()
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
     except (QuZOError, OSError, MemoryError, RuntimeError) as error:
