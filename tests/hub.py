@@ -37,9 +37,18 @@ class Handler(BaseHTTPRequestHandler):
                 {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
             )
         if found := re.fullmatch(r"/api/models/(.+)/commit/.+", path):
-            added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            lines = list(map(json.loads, body.splitlines()))
+            if (found[1], lines[0]["value"]["summary"]) in self.server.refuses_once:
+                self.server.refuses_once.remove((found[1], lines[0]["value"]["summary"]))
+                return self.reply({"error": "Storage is full"}, 403)
             commits = repos[found[1]]
-            commits.append(commits[-1] | {file["path"]: base64.b64decode(file["content"]) for file in added})
+            files = dict(commits[-1])
+            for line in lines:
+                if line["key"] == "file":
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile" and files.pop(line["value"]["path"], None) is None:
+                    return self.reply({}, 404, X_Error_Code="EntryNotFound")
+            commits.append(files)
             commit = f"{len(commits) - 1:040x}"
             return self.reply({"commitUrl": f"{self.server.url}/{found[1]}/commit/{commit}", "commitOid": commit})
         return self.reply({})
@@ -68,9 +77,14 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def running_hub(home):
-    """Yields the server. `repos` maps an id to its files after each commit; `environment` points a process at it."""
+    """Yields the server. `repos` maps an id to its files after each commit; `environment` points a process at it.
+
+    `refuses_once` holds the (id, commit message) of commits that are to fail.
+    """
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.repos, server.url = {}, f"http://127.0.0.1:{server.server_port}"
+    server.repos = {}
+    server.refuses_once = set()
+    server.url = f"http://127.0.0.1:{server.server_port}"
     server.environment = {"HF_ENDPOINT": server.url, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")}
     server.environment |= {
         "HF_TOKEN": "hf_test",

@@ -16,7 +16,7 @@ BELOW = {
     "formats": {"quant", "modeling"},
     "estimators": {"quant", "modeling"},
     "tasks": {"modeling"},
-    "training": {"quant", "modeling", "estimators"},
+    "training": {"quant", "modeling", "estimators", "tasks"},
     "workflow": {"quant", "modeling", "formats", "estimators", "tasks", "training"},
     "blackbox": {"quant", "modeling", "estimators", "tasks", "training", "workflow"},
     "cli": {"tasks", "training", "workflow", "blackbox"},
@@ -35,7 +35,10 @@ def imports(part):
 def test_imports_run_one_way(part):
     names = list(imports(part))
     used = {found[1] for name in names if (found := re.match(r"hf_quzo\.(\w+)", name))}
-    assert used - {part, "errors", "_lazy", "storage", "repositories", "gguf_file"} <= BELOW[part]
+    assert (
+        used - {part, "errors", "_lazy", "storage", "repositories", "gguf_file", "sharing", "digests", "card_file"}
+        <= BELOW[part]
+    )
     assert part == "quant" or not any(name.startswith("optimum") for name in names)
     assert part != "quant" or not any(name.startswith("transformers") for name in names)
 

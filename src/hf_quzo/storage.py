@@ -18,9 +18,11 @@ from filelock import FileLock, Timeout
 
 from hf_quzo.errors import QuZOError
 
-# The underscore keeps these out of pushes to the Hub.
-STAGING, LOCK = "_saving", "_quzo.lock"
-_JOURNAL, _NEW, _OLD = "journal.json", "new", "old"
+STAGING = "_saving"
+LOCK = "_quzo.lock"
+_JOURNAL = "journal.json"
+_NEW = "new"
+_OLD = "old"
 _PATIENCE = 30.0  # seconds that a reader waits for a writer to finish renaming
 _NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 # torch, safetensors and tokenizers each report a failed write with an error of their own.
@@ -30,9 +32,14 @@ _FAILED_WRITE = ("I/O error", "os error", "enforce fail", "file write failed")
 def refuse_inputs(destination: str | Path, *inputs: object) -> None:
     """Raise if `destination` is one of the `inputs` that are paths, however either is spelled."""
     target = Path(destination).expanduser().resolve()
-    for source in (Path(name).expanduser().resolve() for name in inputs if name and isinstance(name, str | Path)):
+    for source in (Path(name).expanduser().resolve() for name in inputs if isinstance(name, str | Path) and name):
         if target.exists() and source.exists() and target.samefile(source):
             raise QuZOError(f"{destination} is an input of this run, which must stay as it is. Write somewhere else.")
+
+
+def files_in(folder: Path) -> list[str]:
+    """The relative names of all its files, in subfolders too."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 @contextlib.contextmanager
@@ -68,7 +75,8 @@ def writing_folder(folder: str | Path, outdated: Callable[[Path], Iterable[Path]
     with locked(folder), _explaining_failure(folder):
         _undo(folder)
         try:
-            (draft := staging / _NEW).mkdir(parents=True)
+            draft = staging / _NEW
+            draft.mkdir(parents=True)
             mode = draft.stat().st_mode & 0o666  # what the umask allows; safetensors would keep its files private
             yield draft
             for path in filter(Path.is_file, draft.rglob("*")):
@@ -132,7 +140,8 @@ def _entries(draft: Path, folder: Path, leaving: list[Path], within: Path = Path
 def _undo(folder: Path) -> None:
     """Safe to repeat, should it be cut short itself. Without a journal there is only a draft to clear away."""
     staging = folder / STAGING
-    if (journal := staging / _JOURNAL).is_file():
+    journal = staging / _JOURNAL
+    if journal.is_file():
         for name in json.loads(journal.read_bytes())["arriving"]:
             # A folder from elsewhere could bring a journal that points outside it.
             is_inside = (folder / name).parent.resolve().is_relative_to(folder.resolve())

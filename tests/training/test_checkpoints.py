@@ -1,15 +1,18 @@
 import json
 import os
+import re
+import shutil
 import signal
 
+import datasets
 import peft
 import pytest
 import torch
 import transformers as hf
 from runs import logged, rows, same, snapshot, trained, trainer_for
-from tiny import logits_of, tiny_model
+from tiny import logits_of, save_tiny, tiny_model
 
-from hf_quzo import QuZOError, load_model
+from hf_quzo import QuZOError, load_model, quantize
 
 SAVING = {"save_strategy": "steps", "save_steps": 5, "max_steps": 8}
 PREFIX = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, prefix_projection=True)
@@ -142,7 +145,7 @@ def test_a_setting_that_resuming_would_ignore_is_refused_by_name(other, tmp_path
 def test_a_newer_format_is_refused(name, tmp_path):
     trained(tmp_path, **SAVING)
     path = tmp_path / "checkpoint-8" / name
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 9'))
+    path.write_text(re.sub(r'"format_version": \d', '"format_version": 9', path.read_text()))
     with pytest.raises(QuZOError, match=f"{name} has format version 9"):
         resumed(tmp_path, True, **SAVING)
 
@@ -156,3 +159,57 @@ def test_another_runs_checkpoint_is_refused(tmp_path):
     ]:
         with pytest.raises(QuZOError, match=message):
             resumed(tmp_path, True, **SAVING, **other)
+
+
+@pytest.mark.parametrize("run", ["probe int8", "lora"])
+def test_a_checkpoint_resumes_on_the_same_model_bytes_wherever_they_lie(run, tmp_path):
+    settings = {"model": save_tiny("llama", tmp_path / "base"), **SAVING, **RUNS[run]}
+    unbroken = trained(tmp_path / "a", **settings)
+    checkpoint = tmp_path / "a/checkpoint-5"
+    for model in (shutil.copytree(tmp_path / "base", tmp_path / "moved"), quantize(tiny_model())):
+        assert same(resumed(tmp_path / "b", checkpoint, **settings | {"model": model}).model, unbroken.model)
+    other = tiny_model()
+    other.model.norm.weight.data[0] += 1
+    other.save_pretrained(tmp_path / "base")
+    with pytest.raises(QuZOError, match="trained from another model"):
+        resumed(tmp_path / "b", checkpoint, **settings)
+
+
+def test_a_model_that_is_already_part_of_the_run_resumes_it(tmp_path):
+    unbroken = trained(tmp_path / "a", **SAVING)
+    end = snapshot(unbroken.model)
+    for model in (load_model(tmp_path / "a/checkpoint-8"), unbroken.model):
+        assert same(resumed(tmp_path / "b", tmp_path / "a/checkpoint-5", model=model, **SAVING).model, end)
+
+
+def test_a_random_new_head_does_not_make_it_another_model(tmp_path):
+    def settings():
+        model = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+        return {"model": model, "with_": {"train_dataset": rows("roberta", head=True)}, **SAVING}
+
+    save_tiny("roberta", tmp_path / "base")
+    unbroken = trained(tmp_path / "a", **settings())
+    assert same(unbroken.model, resumed(tmp_path / "b", tmp_path / "a/checkpoint-5", **settings()).model)
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index] | {"input_ids": [int(torch.randint(40, 48, ())), *self.rows[index]["input_ids"][1:]]}
+
+
+@pytest.mark.parametrize("form", [list, datasets.Dataset.from_list, Augmented])
+def test_a_checkpoint_resumes_only_on_the_same_data(form, tmp_path):
+    trained(tmp_path, with_={"train_dataset": form(rows())}, **SAVING)
+    assert resumed(tmp_path, True, with_={"train_dataset": form(rows())}, **SAVING).state.global_step == 8
+    edited = rows()
+    edited[37]["input_ids"][1] += 1
+    for other in (edited, rows(count=63), rows()[::-1]):
+        with pytest.raises(QuZOError, match="trained on other data"):
+            resumed(tmp_path, True, with_={"train_dataset": form(other)}, **SAVING)
+    resumed(tmp_path, True, with_={"train_dataset": form(edited)}, ignore_data_skip=True, **SAVING)
