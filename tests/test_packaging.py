@@ -14,7 +14,7 @@ from importlib.metadata import entry_points
 assert hf_quzo.__file__.startswith(sys.argv[1]), hf_quzo.__file__
 main = entry_points(group="console_scripts")["quzo"].load()
 assert main(["train", "--model", "base", "--data", sys.argv[2], "--output_dir", "out", "--max_steps", "2"]) == 0
-from hf_quzo.quant import cpu_kernel
+from hf_quzo.quant.kernels import cpu as cpu_kernel
 print("kernel built:", cpu_kernel._library() is not None)
 """
 

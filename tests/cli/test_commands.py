@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from hf_quzo import QuZOTrainer, load_model, workflow
 from hf_quzo.cli import main
 from hf_quzo.estimators import LowRank, Probe, Unsupported
 from hf_quzo.tasks import read_table
+from hf_quzo.tasks.metrics import score_classes
+from hf_quzo.workflow import stages
+from hf_quzo.workflow.plot import draw_run
 
 TEMPLATE = ["--template", "{text}"]
 
@@ -168,9 +172,39 @@ def test_a_run_that_ends_worse_keeps_the_untuned_model_and_says_so(flags, base, 
     (tmp_path / "true.csv").write_text(lines)
     (tmp_path / "rows.csv").write_text(lines.replace("#", "_").replace("+", "#").replace("_", "+"))
     assert train("good", "--max_steps", "25", "--eval_data", "true.csv", *flags) == 0
-    assert "the untuned model was kept" in capsys.readouterr().out
+    assert capsys.readouterr().out.splitlines()[-1].startswith("The untuned model, results.json")
+    assert "**untuned**" in (tmp_path / "out/README.md").read_text()
+    assert draw_run(results(), []).get_suptitle().startswith("The untuned model was kept")
+    assert workflow.evaluate("out/not-kept", "rows.csv", quiet=True)["accuracy"] > 0.9
     assert results()["tuned"]["accuracy"] < results()["after"]["accuracy"] == 1
     assert workflow.evaluate("out", "true.csv", quiet=True)["accuracy"] == 1
+    assert train(base, "--max_steps", "1", "--overwrite") == 0
+    assert not (tmp_path / "out/not-kept").exists()
+
+
+def test_a_fall_within_noise_keeps_the_tuned_model(base, monkeypatch, capsys):
+    def few_right(job, model, console, title):
+        wrong = 3 if "untuned" in title else 4
+        return score_classes(["007", "None"], [0, 1] * 10, [1 - n % 2 if n < wrong else n % 2 for n in range(20)])
+
+    monkeypatch.setattr(stages, "_score", few_right)
+    assert train(base, "--max_steps", "2") == 0
+    assert (results()["kept"], results()["after"]["accuracy"]) == ("tuned", 0.8)
+    assert "could be chance on 20 rows" in capsys.readouterr().out
+    assert not same(load_model("out"), load_model(base))
+
+
+@pytest.mark.parametrize(
+    ("environment", "calls"), [({}, [(-3, 131072)]), ({"MALLOC_MMAP_THRESHOLD_": "1000000"}, [])], ids=["unset", "set"]
+)
+def test_the_command_sets_the_allocators_threshold_unless_the_user_has(environment, calls, monkeypatch):
+    library = Mock()
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", "2.41"))
+    monkeypatch.setattr("ctypes.CDLL", lambda _: library)
+    monkeypatch.setattr("sys.argv", ["quzo"])
+    assert main() == 0
+    assert [call.args for call in library.mallopt.mock_calls] == calls
 
 
 @pytest.mark.parametrize(
@@ -190,7 +224,7 @@ def test_a_run_that_was_better_earlier_keeps_that_state_and_says_so(flags, base,
     assert train(base, "--max_steps", "24", *flags) == 0
     assert results()["kept_step"] in (12, 18)
     assert f"that of step {results()['kept_step']}" in capsys.readouterr().out
-    assert results()["comparison"]["verdict"] == "better"
+    assert results()["comparison"]["change"] > 0.2
 
 
 def test_running_out_of_memory_ends_in_one_line_and_other_faults_do_not(monkeypatch, capsys):

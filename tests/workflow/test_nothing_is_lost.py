@@ -115,17 +115,87 @@ def test_an_output_that_is_an_input_is_refused(command, data, output):
         command("out", data, output)
 
 
-def test_a_run_goes_on_from_the_checkpoint_before_a_damaged_one(monkeypatch, capsys):
-    step, settings = QuZOTrainer.training_step, {"max_steps": 6, "save_steps": 2, "quiet": False}
+@pytest.mark.parametrize(
+    ("command", "name"), [("predict", "mine.csv"), ("eval", "mine.json"), ("estimate --no_trial", "mine.json")]
+)
+def test_an_output_replaces_a_file_of_the_users_only_when_asked(command, name, capsys):
+    arguments = [*command.split(), "--model", "out", "--data", "data/train.csv", "--output", name]
+    Path(name).write_text("text,team\nlabelled,red\n")
+    assert main(arguments) == 2
+    assert "add --overwrite" in capsys.readouterr().err
+    assert Path(name).read_text() == "text,team\nlabelled,red\n"
+    assert main([*arguments, "--overwrite"]) == main(arguments) == 0
+    Path(name).write_text(Path(name).read_text() + "\n")
+    assert main(arguments) == 2
+
+
+def interrupt(**settings):
+    """After step 4."""
+    step = QuZOTrainer.training_step
 
     def interrupted(trainer, *args):
         if trainer.state.global_step == 3:
             os.kill(os.getpid(), signal.SIGINT)
         return step(trainer, *args)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(QuZOTrainer, "training_step", interrupted)
-        train(folder="broken", **settings)
+        train(**settings)
+
+
+@pytest.mark.parametrize("folder", ["new", "out"])
+def test_files_that_the_user_adds_in_mid_run_stay(folder):
+    settings = {"folder": folder, "max_steps": 5, "overwrite": True, "peft": "lora"}
+    interrupt(**settings)
+    for name in ("README.md", "adapter_model.safetensors"):
+        Path(folder, name).write_text("mine")
+    with pytest.raises(QuZOError, match=r"adapter_model\.safetensors was not written by hf_quzo"):
+        train(**settings)
+    Path(folder, "adapter_model.safetensors").rename("moved")
+    assert "quzo_card.md" in train(**settings)["files"]
+    assert Path(folder, "README.md").read_text() == Path("moved").read_text() == "mine"
+
+
+def test_another_model_at_the_same_path_does_not_resume(capsys):
+    interrupt(folder="run", max_steps=5)
+    save_tiny("llama", "base", seed=1)
+    with pytest.raises(QuZOError, match="differs in model_files"):
+        train(folder="run", max_steps=5)
+    train(folder="run", max_steps=5, overwrite=True, quiet=False)
+    assert "Resuming" not in capsys.readouterr().out
+
+
+def test_a_run_that_version_1_left_unfinished_resumes(capsys):
+    interrupt(folder="run", max_steps=5)
+    identity = json.loads(Path("run/quzo_run.json").read_text())["identity"]
+    del identity["model_files"], identity["tokenizer"]
+    Path("run/quzo_run.json").write_text(json.dumps({"version": 1, "identity": identity, "steps": 5, "before": {}}))
+    assert train(folder="run", max_steps=5, quiet=False)["steps"] == 5
+    assert "Resuming  from run/checkpoint-4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("folder", ["first", "second"])
+def test_a_checkpoint_is_not_resumed_on_other_data_and_stays(folder):
+    train(folder="first", max_steps=2, save_steps=1)
+    other = [row | {"text": row["text"].upper()} for row in ROWS]
+    with pytest.raises(QuZOError, match="trained on other data"):
+        train(data=other, folder=folder, max_steps=2, overwrite=True, resume_from_checkpoint="first/checkpoint-2")
+    assert train("first/checkpoint-2", other, "third", max_steps=2)["train_seconds"] > 0
+
+
+def test_no_saved_or_exported_file_holds_a_local_path(tmp_path):
+    settings = json.loads(Path("base/tokenizer_config.json").read_text())
+    Path("base/tokenizer_config.json").write_text(json.dumps(settings | {"made_from_file": str(tmp_path / "pieces")}))
+    train(tmp_path / "base", tmp_path / "data", tmp_path / "shared/run")
+    workflow.evaluate(tmp_path / "shared/run", tmp_path / "data", "shared/scores.json", quiet=True)
+    for kind in ("float", "gguf", "compressed-tensors"):
+        workflow.export(tmp_path / "shared/run", tmp_path / "shared" / kind, format=kind, quiet=True)
+    assert [path for path, data in content("shared").items() if str(tmp_path).encode() in data] == []
+
+
+def test_a_run_goes_on_from_the_checkpoint_before_a_damaged_one(capsys):
+    settings = {"max_steps": 6, "save_steps": 2, "quiet": False}
+    interrupt(folder="broken", **settings)
     weights = Path("broken/checkpoint-4/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-100] + bytes(100))
     train(folder="broken", **settings)

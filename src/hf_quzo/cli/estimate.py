@@ -13,6 +13,7 @@ def add_arguments(parser: Parser) -> None:
     flags.add_data(parser, required=False)
     parser.add_argument("--no_trial", action="store_true", help="give the memory alone, and never load the weights")
     parser.add_argument("--output", metavar="JSON", help="also write the figures to this file")
+    parser.add_argument("--overwrite", action="store_true", help="replace --output, even if it is a file of yours")
     flags.add_task(parser)
     flags.add_tuning(parser)
 

@@ -13,6 +13,7 @@ def add_arguments(parser: Parser) -> None:
     flags.add_model(parser)
     flags.add_data(parser)
     parser.add_argument("--output", metavar="JSON", help="also write the scores to this file")
+    parser.add_argument("--overwrite", action="store_true", help="replace --output, even if it is a file of yours")
     parser.add_argument("--weights", metavar="TYPE", help=f"{flags.WEIGHTS}, or none for float (as saved, or int8)")
     parser.add_argument("--activations", metavar="TYPE", help="auto, int8 or float (as saved)")
     parser.add_argument("--batch_size", type=int, metavar="N", help="rows at a time (as in training, or 16)")

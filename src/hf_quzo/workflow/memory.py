@@ -10,9 +10,10 @@ import torch
 
 from hf_quzo.modeling.loading import default_dtype, skeleton
 from hf_quzo.modeling.recipes import plan_modules
-from hf_quzo.modeling.structure import block_layers, body_of
+from hf_quzo.modeling.structure import body_of
 from hf_quzo.quant.fitting import stored_grid
 from hf_quzo.quant.grids import grid_named
+from hf_quzo.workflow.length_limit import bytes_per_token
 
 WORKING_MEMORY = 200 * 2**20  # plotting, metrics, loading and what the allocator holds back
 
@@ -22,11 +23,10 @@ def predicted_peak(config: Any, weights: str | None, tokens: int, generated: int
     saved = getattr(config, "quantization_config", None) or {}
     size = ((None if saved else default_dtype(config)) or config.dtype or torch.float32).itemsize
     model = skeleton(config)
-    shapes = [tuple(layer.weight.shape) for layer in block_layers(model).values()]  # type: ignore[arg-type]
     plan = saved.get("modules") or plan_modules(model, grid_named(weights or "int8").name)
-    stored = getattr(config, "gguf_bytes", None) or _stored_bytes(model, plan, size)
-    widest, width = max(map(max, shapes)), model.get_input_embeddings().weight.shape[1]
-    activations = 4 * tokens * (4 * widest + 6 * width)
+    stored = saved.get("file_bytes") or _stored_bytes(model, plan, size)
+    width = model.get_input_embeddings().weight.shape[1]
+    activations = tokens * bytes_per_token(model)
     text = config.get_text_config()
     key_share = (getattr(text, "num_key_value_heads", None) or text.num_attention_heads) / text.num_attention_heads
     cache = 2 * text.num_hidden_layers * width * key_share * size * (tokens + generated) if generated else 0

@@ -5,8 +5,8 @@ from typing import Any
 
 from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console, duration, gibibytes
+from hf_quzo.workflow.destinations import check_destination, note_as_ours
 from hf_quzo.workflow.opening import model_name, open_config
-from hf_quzo.workflow.run_predict import check_not_input
 from hf_quzo.workflow.run_train import read_chat_template, read_job
 
 USUAL_LENGTH = 64  # tokens a row, when there is no data to say
@@ -23,6 +23,7 @@ def estimate(
     peft: str | None = None,
     chat_template: str | Path | None = None,
     no_trial: bool = False,
+    overwrite: bool = False,
     quiet: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
@@ -31,6 +32,7 @@ def estimate(
     Args:
         output: A JSON file for the figures.
         no_trial: Give the memory alone, and never load the weights.
+        overwrite: Replace `output`, even if it is not an unedited output of hf_quzo.
 
     The other arguments are `train`'s.
 
@@ -41,7 +43,7 @@ def estimate(
     """
     model, console, job = model_name(model), Console(quiet), None
     if output is not None:
-        check_not_input(Path(output), data, eval_data, model, task_file)
+        check_destination(output, data, eval_data, model, task_file, overwrite=overwrite)
     rows, settings = read_job(data, eval_data, task_file, shots, options) if data is not None else (None, options)
 
     from hf_quzo.workflow.job import Job, make_config
@@ -71,4 +73,5 @@ def estimate(
         console.say(f"Time      about {duration(steps * step)} for {steps} steps of {step:.2f} s, and then the scoring")
     if output is not None:
         write_json(Path(output), {"version": 1, **results})
+        note_as_ours(output)
     return results

@@ -4,15 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.sharing import public_name
 from hf_quzo.tasks import load_task
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import adjusted, only_adjusts, prepare_evaluation, take_task_options
+from hf_quzo.workflow.destinations import check_destination, note_as_ours
 from hf_quzo.workflow.opening import choose_batch_size, model_name, open_model, open_tokenizer, saved_task
 from hf_quzo.workflow.preview import describe
 from hf_quzo.workflow.report import report_scores
-from hf_quzo.workflow.run_predict import check_not_input
 
 
 def evaluate(
@@ -24,6 +25,7 @@ def evaluate(
     weights: str | None = None,
     activations: str | None = None,
     batch_size: int | None = None,
+    overwrite: bool = False,
     quiet: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
@@ -37,6 +39,7 @@ def evaluate(
         weights: As for `load_model`.
         activations: As for `load_model`.
         batch_size: Rows at a time. Unset, as in training.
+        overwrite: Replace `output`, even if it is not an unedited output of hf_quzo.
         quiet: Print nothing.
         options: Fields of `TaskOptions`, which define another task.
 
@@ -45,13 +48,18 @@ def evaluate(
         workflow.evaluate("out", "test.csv")["accuracy"]
         ```
     """
-    model, console = model_name(model), Console(quiet)
+    model = model_name(model)
+    console = Console(quiet)
     task_options = take_task_options(options)
     if options:
         raise QuZOError(f"There is no option {listed(options)} for evaluation.")
     if output is not None:
-        check_not_input(Path(output), data, model, task_file)
-    saved = load_task(task_file) if task_file else saved_task(model) if only_adjusts(task_options) else None
+        check_destination(output, data, model, task_file, overwrite=overwrite)
+    saved = None
+    if task_file:
+        saved = load_task(task_file)
+    elif only_adjusts(task_options):
+        saved = saved_task(model)
     rows = prepare_evaluation(data, task_options, saved and adjusted(saved, task_options))
     batch_size = choose_batch_size(model, batch_size)
 
@@ -66,5 +74,6 @@ def evaluate(
     metrics = score_model(loaded, rows.task, scorer, encoded, batch_size, console, "Scoring").metrics
     console.say(f"\n{report_scores(metrics)}")
     if output is not None:
-        write_json(Path(output), {"version": 1, "model": model, "data": rows.summary(), **metrics})
+        write_json(Path(output), {"version": 1, "model": public_name(model), "data": rows.summary(), **metrics})
+        note_as_ours(output)
     return metrics

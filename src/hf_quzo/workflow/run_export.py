@@ -5,6 +5,7 @@ from pathlib import Path
 from hf_quzo.errors import QuZOError
 from hf_quzo.gguf_file import TASK_KEY
 from hf_quzo.repositories import copy_sentencepiece_files
+from hf_quzo.sharing import remove_local_paths
 from hf_quzo.storage import LOCK, STAGING, locked, recover, writing_folder
 from hf_quzo.tasks import save_task
 from hf_quzo.tasks.task_file import task_as_json
@@ -32,7 +33,9 @@ def export(
         workflow.export("out", "out-gguf", format="gguf")
         ```
     """
-    model, folder, console = model_name(model), Path(output_dir).expanduser(), Console(quiet)
+    model = model_name(model)
+    folder = Path(output_dir).expanduser()
+    console = Console(quiet)
     if format not in FORMATS:
         raise QuZOError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
     if dtype not in (None, *DTYPES):
@@ -45,6 +48,7 @@ def export(
             raise QuZOError(f"{folder} is not empty. Give a new folder as --output_dir.")
         with writing_folder(folder) as draft:
             notes = _write(model, draft, format, dtype)
+            remove_local_paths(draft)
     console.say("\n".join([*(f"Note      {note}" for note in notes), f"Exported to {folder}"]))
 
 
@@ -53,7 +57,10 @@ def _write(model: str, draft: Path, format: str, dtype: str | None) -> list[str]
     from hf_quzo.tasks.scorers import scorer_for
     from hf_quzo.workflow.llama_cpp import write_prompting_files
 
-    task, tokenizer, loaded, notes = saved_task(model), open_tokenizer(model), open_model(model, use_cpu=True), []
+    task = saved_task(model)
+    tokenizer = open_tokenizer(model)
+    loaded = open_model(model, use_cpu=True)
+    notes: list[str] = []
     if format == "gguf":
         notes = formats.export_gguf(loaded, tokenizer, draft, {TASK_KEY: task_as_json(task)} if task else {})
         if task:

@@ -6,16 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.repositories import BASE_RECORD
-from hf_quzo.storage import refuse_inputs
 from hf_quzo.tasks import Generation, Regression, Table, Task, write_table
 from hf_quzo.tasks.cells import column_key
 from hf_quzo.tasks.files import Source, format_of
-from hf_quzo.tasks.files.sources import split_files
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.data import count_reasons, rows_to_score
+from hf_quzo.workflow.destinations import check_destination, note_as_ours
 from hf_quzo.workflow.opening import model_name
-from hf_quzo.workflow.output import RUN_FILES, WEIGHTS_FILES
 from hf_quzo.workflow.pipes import STANDARD_STREAM, read_standard_input, write_standard_output
 from hf_quzo.workflow.predictor import Predictor, task_for
 from hf_quzo.workflow.preview import losses
@@ -31,6 +28,7 @@ def predict(
     max_length: int | None = None,
     max_new_tokens: int | None = None,
     encoding: str | None = None,
+    overwrite: bool = False,
     quiet: bool = False,
 ) -> list[dict[str, Any]]:
     """Return the rows with `prediction` and, where the task has one, `confidence`.
@@ -44,6 +42,7 @@ def predict(
         max_length: Tokens a row.
         max_new_tokens: The longest text to generate.
         encoding: Of a text file. Unset, it is detected.
+        overwrite: Replace `output`, even if it is not an unedited output of hf_quzo.
         quiet: Print no progress.
 
     Example:
@@ -52,8 +51,9 @@ def predict(
         ```
     """
     is_piped = isinstance(output, str) and output == STANDARD_STREAM
-    model, console = model_name(model), Console(quiet, to_stderr=is_piped)
-    check_output(None if is_piped else output, data, model, task_file)
+    model = model_name(model)
+    console = Console(quiet, to_stderr=is_piped)
+    check_output(None if is_piped else output, data, model, task_file, overwrite=overwrite)
     task = task_for(model, task_file, max_length=max_length, max_new_tokens=max_new_tokens)
     if isinstance(data, str) and data == STANDARD_STREAM:
         data = read_standard_input(task, encoding)
@@ -89,28 +89,15 @@ def with_answers(
     rows = [row | dict(zip(names, answers.get(i, (None, None)), strict=False)) for i, row in enumerate(table.rows)]
     if output is not None:
         write_table(replace(table, columns=table.columns + names, rows=rows), output)
+        note_as_ours(output)
         console.say(f"Wrote {len(rows):,} rows to {output}, adding {' and '.join(names)}.")
     return rows
 
 
-def check_output(output: str | Path | None, data: object, *inputs: object) -> None:
+def check_output(output: str | Path | None, *inputs: object, overwrite: bool = False) -> None:
     if output is not None:
         format_of(Path(output))
-        check_not_input(Path(output), data, *inputs)
-
-
-def check_not_input(output: Path, data: object, *inputs: object) -> None:
-    """A folder stands for the files that are read from it: a model's own, or the splits of a data set."""
-    if output.expanduser().is_dir():
-        raise QuZOError(f"{output} is a folder. Give a file as --output.")
-    paths = [Path(source).expanduser() for source in (data, *inputs) if isinstance(source, str | Path)]
-    refuse_inputs(output, *paths, *(file for path in paths if path.is_dir() for file in _files_read(path)))
-
-
-def _files_read(folder: Path) -> list[Path]:
-    own = [folder / name for name in (*RUN_FILES, *WEIGHTS_FILES, BASE_RECORD, "vector.json")]
-    holds_a_model = any((folder / name).exists() for name in (*WEIGHTS_FILES, "vector.json"))
-    return own if holds_a_model else [path for split in split_files(folder) for path in split]
+        check_destination(output, *inputs, overwrite=overwrite)
 
 
 def _free_names(table: Table, names: list[str]) -> list[str]:

@@ -4,9 +4,11 @@ import contextlib
 import hashlib
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from hf_quzo.digests import json_digest, model_files_digest
 from hf_quzo.errors import QuZOError
+from hf_quzo.repositories import commit_of
 from hf_quzo.storage import locked
 from hf_quzo.tasks import Task
 from hf_quzo.tasks.files import Source
@@ -17,7 +19,8 @@ from hf_quzo.workflow.output import RunFolder
 from hf_quzo.workflow.preview import describe
 from hf_quzo.workflow.report import report_run
 
-_SECRETS = {"hub_token"}
+if TYPE_CHECKING:
+    from hf_quzo.workflow.job import Job
 
 
 def train(
@@ -58,7 +61,8 @@ def train(
         results = workflow.train("HuggingFaceTB/SmolLM2-135M", "tickets.csv", "out")
         ```
     """
-    model, console = model_name(model), Console(quiet)
+    model = model_name(model)
+    console = Console(quiet)
     if output_dir is None and not dry_run:
         raise QuZOError("Give --output_dir, the folder for the tuned model.")
     if max_minutes is not None and not max_minutes > 0:
@@ -73,6 +77,7 @@ def train(
 
         # Only now, so that a mistake in the data does not wait for torch to load.
         from hf_quzo.workflow.job import Job
+        from hf_quzo.workflow.publishing import push_run
         from hf_quzo.workflow.stages import tune
 
         job = Job.prepare(model, rows, settings, peft, read_chat_template(chat_template))
@@ -80,16 +85,29 @@ def train(
         if folder is None:
             console.say(f"\nA real run would take {job.planned_steps()} steps.")
             return {"data": rows.summary()}
-        public = {name: value for name, value in settings.items() if name not in _SECRETS}
-        identity = {"model": model, "data": _digest(rows), "peft": peft, "max_minutes": max_minutes}
-        identity |= {"chat_template": job.chat_template} if job.chat_template else {}
-        task = {
-            name: value for name, value in asdict(rows.task).items() if name != "keeps_whitespace"
-        }  # the digest has it
-        folder.match({**identity, **task, **public})
-        results = tune(job, folder, max_minutes, console)
-    console.say(f"\n{report_run(results)}\nThe model, results.json and report.png are in {folder.path}")
+        folder.match(_identity(job, max_minutes))
+        results = folder.finished_results() or tune(job, folder, max_minutes, console)
+        console.say(f"\n{report_run(results, folder.path)}")
+        if job.usual_config.push_to_hub:
+            address = push_run(folder.path, results, job.usual_config)
+            folder.note_pushed()
+            console.say(f"Pushed    the {results['kept']} model to {address}")
     return results
+
+
+def _identity(job: "Job", max_minutes: float | None) -> dict[str, Any]:
+    """All that decides the result. Where it is pushed does not, and a token must not be stored."""
+    settings = {name: value for name, value in job.settings.items() if "hub" not in name.split("_")}
+    return {
+        "model": job.model,
+        "model_files": commit_of(job.model) or model_files_digest(job.model),
+        "tokenizer": json_digest([job.tokenizer.get_vocab(), job.tokenizer.chat_template]),
+        "data": _digest(job.data),
+        "peft": job.peft,
+        "max_minutes": max_minutes,
+        **asdict(job.data.task),
+        **settings,
+    }
 
 
 def read_job(
@@ -104,7 +122,8 @@ def read_job(
     settings = {name: value for name, value in options.items() if value is not None}
     if "batch_size" in settings:
         settings["per_device_train_batch_size"] = settings.pop("batch_size")
-    task_options, seed = take_task_options(settings), settings.get("seed", 42)
+    task_options = take_task_options(settings)
+    seed = settings.get("seed", 42)
     return prepare_training(data, eval_data, task_options, task_file, shots, seed, earlier), settings
 
 
@@ -117,6 +136,9 @@ def read_chat_template(path: str | Path | None) -> str | None:
 def _digest(data: Data) -> str:
     digest = hashlib.sha256()
     for example in (*data.train, None, *data.held_out):
-        extra = example and (example.chat or example.target)
-        digest.update((repr(example) + repr(extra) * bool(extra)).encode())
+        digest.update(repr(example).encode())
+        if example and (hidden := example.chat or example.target):
+            digest.update(repr(hidden).encode())
+        if example and example.chat and example.target:
+            digest.update(repr((example.target, example.target.chat)).encode())
     return digest.hexdigest()

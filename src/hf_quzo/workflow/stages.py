@@ -3,90 +3,131 @@
 import contextlib
 import gc
 import math
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from hf_quzo.card_file import card_name
 from hf_quzo.gguf_file import TASK_KEY
-from hf_quzo.storage import write_json
-from hf_quzo.tasks import save_task
-from hf_quzo.tasks.metrics import Scores, compare, is_worse
+from hf_quzo.modeling.gguf import gguf_source
+from hf_quzo.sharing import public_name
+from hf_quzo.storage import files_in, write_json
+from hf_quzo.tasks import Corpus, Generation, save_task
+from hf_quzo.tasks.metrics import Scores, compare
 from hf_quzo.tasks.task_file import task_as_json
 from hf_quzo.training.checkpoints import DamagedCheckpoint, latest_whole
-from hf_quzo.training.model_card import write_model_card
+from hf_quzo.training.model_card import Outcome, model_card
 from hf_quzo.workflow.best_state import BestState
 from hf_quzo.workflow.console import Console, duration, without_library_bars
-from hf_quzo.workflow.forgetting import general_loss
+from hf_quzo.workflow.forgetting import OrdinaryReplies, ReplyPair, encode_prompts
+from hf_quzo.workflow.general_text import general_loss
 from hf_quzo.workflow.held_out import score_model
 from hf_quzo.workflow.job import Job, TaskTrainer
 from hf_quzo.workflow.llama_cpp import write_prompting_files
 from hf_quzo.workflow.memory import peak_memory_bytes
-from hf_quzo.workflow.output import PLOT_FILE, RESULTS_FILE, RunFolder
+from hf_quzo.workflow.output import PLOT_FILE, REPLIES_FILE, RESULTS_FILE, SET_ASIDE_FOLDER, RunFolder
 from hf_quzo.workflow.plot import plot_run
 from hf_quzo.workflow.progress import ProgressBar, TimeLimit
-from hf_quzo.workflow.report import report_answers
+from hf_quzo.workflow.replies import collect_replies, replies_document, report_replies
+from hf_quzo.workflow.report import findings, rows_note, score_table
 
-_RESULTS_VERSION = 1
+_RESULTS_VERSION = 2
 _CHECKPOINT_SETTINGS = {"save_strategy", "save_steps", "save_total_limit"}
 _TIME_MARGIN = 0.9  # steps vary, and the final rounding takes time too
 
 
+@dataclass(frozen=True)
+class _Baseline:
+    """What is known of the untuned model."""
+
+    scores: Scores
+    general_loss: float | None
+    ordinary: OrdinaryReplies | None
+
+
 @without_library_bars()
 def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Console) -> dict[str, Any]:
+    """Leaves the finished run in the folder, and returns what its results.json holds."""
     seconds = math.inf if max_minutes is None else 60 * max_minutes
-    step_seconds = 0.0 if max_minutes is None or "steps" in folder.record else job.seconds_per_step(seconds / 10)
+    must_time_steps = max_minutes is not None and "steps" not in folder.record
+    step_seconds = job.seconds_per_step(seconds / 10) if must_time_steps else 0.0
     gc.collect()
-    bar, limit, best = ProgressBar(console), TimeLimit(seconds, folder), BestState(job, folder)
+
+    bar = ProgressBar(console)
+    best = BestState(job, folder)
+    callbacks = [bar, TimeLimit(seconds, folder)]
     own_checkpoints = not job.settings.keys() & _CHECKPOINT_SETTINGS
-    looks_back = own_checkpoints and not job.usual_config.load_best_model_at_end
-    trainer = job.trainer(job.load(), job.config(folder.path), [bar, limit, *[best] * looks_back])
+    if own_checkpoints and not job.usual_config.load_best_model_at_end:
+        callbacks.append(best)
+    trainer = job.trainer(job.load(), job.config(folder.path), callbacks)
+    trainer.data_digest = folder.record["identity"].get("data")
     planned = folder.record.get("steps") or job.planned_steps(trainer.choose_estimator().name)
     trainer.args.max_steps = _fit_steps(planned, step_seconds, seconds, console)
-    folder.begin(trainer.args.max_steps)
-    before = _score_before(job, trainer.model, folder, console)
+    folder.begin(trainer.args.max_steps, trainer.args.resume_from_checkpoint)
+
+    baseline = _measure_untuned(job, trainer.model, folder, console)
+    if job.settings.get("anchor_weight") != 0:  # which asks for a single-purpose model
+        best.ordinary = baseline.ordinary
     trainer.take_baselines()
-    if checkpoint := trainer.args.resume_from_checkpoint or _last_checkpoint(folder, console):
+    if checkpoint := _last_checkpoint(folder, console) or trainer.args.resume_from_checkpoint:
         console.say(f"Resuming  from {checkpoint}")
     with contextlib.closing(bar):
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     kept_step = best.go_back(trainer)
 
-    with folder.replacing_the_run() as draft:
-        _save(job, trainer, draft)
-        after, general = _score(job, job.load(str(draft)), console, "Scoring the tuned model")
-        results = _results(job, trainer, before, after, kept_step)
-        if general is not None and "general_loss" in folder.record:
-            results["general_loss"] = {"before": folder.record["general_loss"], "after": general}
-        if after.answers:
-            console.say(report_answers(job.data.held_out, before.answers, after.answers))
-        if is_worse(results["comparison"]):
-            _save(job, job.trainer(job.load(), trainer.args, []), draft)
-            results |= {"kept": "untuned", "kept_step": 0, "after": before.metrics, "tuned": after.metrics}
-            after = before
-        plot_run(results, trainer.state.log_history, draft / PLOT_FILE)
-        trainer.model_card_scores = {name: value for name, value in after.metrics.items() if isinstance(value, float)}
-        write_model_card(trainer, draft)
-        results["files"] = sorted(path.name for path in draft.iterdir() if path.is_file())
-        write_json(draft / RESULTS_FILE, results)
+    results, replies = _finish(job, trainer, baseline, kept_step, folder, console)
     if own_checkpoints:
         folder.remove_checkpoints()
-    if trainer.args.push_to_hub:
-        _push(trainer, console)
+    if any(replies.values()):
+        console.say(report_replies(replies))
     return results
+
+
+def _finish(
+    job: Job, trainer: TaskTrainer, baseline: _Baseline, kept_step: int, folder: RunFolder, console: Console
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Saves the run. Returns its results, and the replies before and after."""
+    with folder.replacing_the_run(awaits_push=trainer.args.push_to_hub) as draft:
+        _save(job, trainer, draft)
+        measured, replies = _measure_tuned(job, job.load(str(draft)), baseline, console)
+        results = _facts(job, trainer, kept_step) | measured
+        if results["comparison"]["verdict"] == "worse":
+            _set_aside(draft)
+            _save(job, job.trainer(job.load(), trainer.args, []), draft)
+            results |= {"kept": "untuned", "kept_step": 0, "after": results["before"], "tuned": results["after"]}
+        plot_run(results, trainer.state.log_history, draft / PLOT_FILE)
+        outcome = Outcome(results["kept"] == "tuned", score_table(results), [rows_note(results), *findings(results)])
+        (draft / card_name(folder.path)).write_text(model_card(trainer, outcome), encoding="utf-8")
+        if any(replies.values()):
+            write_json(draft / REPLIES_FILE, replies_document(replies, job.model, folder.path))
+        written = files_in(draft)
+        local = [name for name in written if name == REPLIES_FILE or name.startswith(f"{SET_ASIDE_FOLDER}/")]
+        results["files"] = [name for name in written if name not in local]
+        results["local_files"] = local
+        write_json(draft / RESULTS_FILE, results)
+    return results, replies
 
 
 def _save(job: Job, trainer: TaskTrainer, draft: Path) -> None:
     """The model leaves memory, since the one that is scored is read back from the files."""
-    if is_gguf := hasattr(trainer.model, "gguf_source") and job.peft is None:
-        trainer.model.gguf_texts[TASK_KEY] = task_as_json(job.data.task)
+    source = None if job.peft else gguf_source(trainer.model)
+    if source:
+        source.texts[TASK_KEY] = task_as_json(job.data.task)
         if job.chat_template:
-            trainer.model.gguf_texts["tokenizer.chat_template"] = job.chat_template
+            source.texts["tokenizer.chat_template"] = job.chat_template
     trainer.save_model(draft, _internal_call=True)  # the flag holds a push back until the scores are in
     save_task(job.data.task, draft)
-    if is_gguf:
+    if source:
         write_prompting_files(draft, job.data.task, job.scorer)
     trainer.model.to("meta")
     gc.collect()
+
+
+def _set_aside(draft: Path) -> None:
+    saved = list(draft.iterdir())
+    (draft / SET_ASIDE_FOLDER).mkdir()
+    for path in saved:
+        path.replace(draft / SET_ASIDE_FOLDER / path.name)
 
 
 def _fit_steps(planned: int, step: float, seconds: float, console: Console) -> int:
@@ -98,17 +139,44 @@ def _fit_steps(planned: int, step: float, seconds: float, console: Console) -> i
     return steps
 
 
-def _score_before(job: Job, model: Any, folder: RunFolder, console: Console) -> Scores:
+def _measure_untuned(job: Job, model: Any, folder: RunFolder, console: Console) -> _Baseline:
     if "before" not in folder.record:
-        scores, general = _score(job, model, console, "Scoring the untuned model")
-        folder.remember(before=asdict(scores), general_loss=general)
-    return Scores(**folder.record["before"])
+        folder.remember(before=asdict(_score(job, model, console, "Scoring the untuned model")))
+    scores = Scores(**folder.record["before"])
+    return _Baseline(scores, general_loss(model, job.scorer.encoder), _ordinary_replies(job, model, console))
 
 
-def _score(job: Job, model: Any, console: Console, title: str) -> tuple[Scores, float | None]:
-    """On the held-out rows, and on general text."""
-    scores = score_model(model, job.data.task, job.scorer, job.held_out_rows, job.eval_batch_size, console, title)
-    return scores, general_loss(model, job.scorer.encoder)
+def _ordinary_replies(job: Job, model: Any, console: Console) -> OrdinaryReplies | None:
+    """Only for a model that chats, and is tuned to write. A classifier is used only as one."""
+    if job.scorer.encoder.family != "causal" or not isinstance(job.data.task, Generation | Corpus):
+        return None
+    context_length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    prompts = encode_prompts(job.tokenizer, context_length)
+    if not prompts:
+        return None
+    with console.bar("Asking ordinary questions", len(prompts), "prompt") as bar:
+        return OrdinaryReplies(model, job.tokenizer, prompts, job.eval_batch_size, bar.update)
+
+
+def _measure_tuned(
+    job: Job, model: Any, baseline: _Baseline, console: Console
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The figures for results.json, and the replies before and after."""
+    before = baseline.scores
+    after = _score(job, model, console, "Scoring the tuned model")
+    figures: dict[str, Any] = {"before": before.metrics, "after": after.metrics, "comparison": compare(before, after)}
+    if baseline.general_loss is not None:
+        figures["general_loss"] = {"before": baseline.general_loss, "after": general_loss(model, job.scorer.encoder)}
+    pairs: list[ReplyPair] = []
+    if baseline.ordinary is not None:
+        with console.bar("Asking them again", len(baseline.ordinary.prompts), "prompt") as bar:
+            figures["ordinary"], pairs = baseline.ordinary.compare(model, bar.update)
+    examples = [row.example for row in job.held_out_rows]
+    return figures, collect_replies(examples, before.answers, after.answers, pairs)
+
+
+def _score(job: Job, model: Any, console: Console, title: str) -> Scores:
+    return score_model(model, job.data.task, job.scorer, job.held_out_rows, job.eval_batch_size, console, title)
 
 
 def _last_checkpoint(folder: RunFolder, console: Console) -> Path | None:
@@ -119,10 +187,10 @@ def _last_checkpoint(folder: RunFolder, console: Console) -> Path | None:
         return None
 
 
-def _results(job: Job, trainer: TaskTrainer, before: Scores, after: Scores, kept_step: int) -> dict[str, Any]:
+def _facts(job: Job, trainer: TaskTrainer, kept_step: int) -> dict[str, Any]:
     return {
         "version": _RESULTS_VERSION,
-        "model": job.model,
+        "model": public_name(job.model),
         "task": job.data.task.kind,
         "estimator": trainer.estimator.name,
         "peft": job.peft,
@@ -134,22 +202,4 @@ def _results(job: Job, trainer: TaskTrainer, before: Scores, after: Scores, kept
         "train_seconds": trainer.train_seconds,
         "peak_memory_bytes": peak_memory_bytes(),
         "data": job.data.summary(),
-        "before": before.metrics,
-        "after": after.metrics,
-        "comparison": compare(before, after),
     }
-
-
-def _push(trainer: TaskTrainer, console: Console) -> None:
-    from huggingface_hub import upload_folder
-
-    trainer._finish_current_push()
-    commit = upload_folder(
-        repo_id=trainer.hub_model_id,
-        folder_path=trainer.args.output_dir,
-        token=trainer.args.hub_token,
-        revision=trainer.args.hub_revision,
-        commit_message="End of training",
-        ignore_patterns=["_*", ".*", "checkpoint-*"],
-    )
-    console.say(f"Pushed    {commit.commit_url}")

@@ -1,0 +1,36 @@
+"""The loss on a little general text, which shows what tuning has cost a model that does not chat."""
+
+from typing import Any
+
+import torch
+
+from hf_quzo.modeling.log_probs import token_log_probs
+from hf_quzo.tasks.scorers.encoding import Encoder
+
+# Model-written, on subjects far apart.
+PASSAGES = (
+    "Rivers carry sand and clay down from the hills and drop them where the water slows. Over thousands of years this "
+    "builds a wide, flat plain, and because the soil there is rich, many of the first towns were built beside rivers.",
+    "To make the soup, fry an onion in a little oil until it is soft. Add the carrots and enough water to cover them, "
+    "and let the pot simmer for twenty minutes. Season with salt and pepper, and serve it hot with bread.",
+    "The train was late again, so Maria bought a coffee and sat down to wait. An old man asked her whether she knew "
+    "the time. When she told him, he laughed and said that he had nowhere to be anyway.",
+    "A function takes some values, does some work with them and returns a result. Giving each function one job makes "
+    "a program easier to test, because a mistake can then be traced to a few lines of code.",
+    "When prices rise faster than wages, people can afford less than before. A central bank may then raise interest "
+    "rates, which makes borrowing more expensive and tends to slow spending across the economy.",
+)
+
+
+@torch.no_grad()
+def general_loss(model: Any, encoder: Encoder) -> float | None:
+    """Nats a token. None for a model that does not read text from left to right."""
+    if encoder.family != "causal":
+        return None
+    losses = []
+    for passage in PASSAGES:
+        ids = torch.tensor(encoder.tokenizer.encode(passage)[: getattr(model.config, "max_position_embeddings", None)])
+        positions = torch.arange(len(ids) - 1)
+        rows = torch.zeros_like(positions)
+        losses.append(-token_log_probs(model.eval(), {"input_ids": ids[None]}, rows, positions, ids[1:]))
+    return float(torch.cat(losses).mean())
