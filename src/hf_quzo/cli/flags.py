@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+import argparse
 import json
 from typing import Any
 
@@ -8,13 +9,22 @@ from hf_quzo.cli.parsing import Parser
 WEIGHTS = "int8, int4, int2 or float8"
 
 
+class _OneOrSeveral(argparse.Action):
+    """Stores one value as it is, and several as a list. A list in a YAML file arrives as JSON."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if len(values) == 1 and values[0].startswith('["'):
+            values = json.loads(values[0])
+        setattr(namespace, self.dest, values[0] if len(values) == 1 else values)
+
+
 def add_model(parser: Parser, description: str = "a Hub id, a folder, a .gguf file or owner/repo:Q4_K_M") -> None:
     parser.add_argument("--model", required=True, metavar="ID", help=description)
 
 
 def add_data(parser: Parser, *, required: bool = True) -> None:
-    description = "a CSV, TSV, JSON, JSONL, Parquet or xlsx file, a folder of splits, or a Hub id"
-    parser.add_argument("--data", required=required, metavar="FILE", help=description)
+    description = "CSV, TSV, JSON, JSONL, Parquet, xlsx, Markdown or text files, a folder of them, or a Hub id"
+    parser.add_argument("--data", required=required, nargs="+", action=_OneOrSeveral, metavar="FILE", help=description)
     add_encoding(parser)
     parser.add_argument("--config", metavar="YAML", help="read any of these options from a file")
 

@@ -73,7 +73,7 @@ def unread_fields(cells: Iterable[Any]) -> list[str]:
     for cell in filter(is_conversation, cells):
         for item in filter(_is_message, _items(cell)):
             found |= {key for key in item.keys() - _KNOWN_KEYS if _is_filled(item[key])}
-            found |= {key for key in _LOSS_KEYS if as_number(item.get(key)) not in (None, 0, 1)}
+            found |= {key for key in item.keys() & _LOSS_KEYS if as_number(item[key]) not in (None, 0, 1)}
     return sorted(found)
 
 

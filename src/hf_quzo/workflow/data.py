@@ -7,15 +7,32 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.tasks import Classification, Example, Table, Task, TaskOptions, hold_out, infer_task, load_task, take_shots
+from hf_quzo.tasks import (
+    Classification,
+    Corpus,
+    Example,
+    Table,
+    Task,
+    TaskOptions,
+    hold_out,
+    infer_task,
+    load_task,
+    take_shots,
+)
 from hf_quzo.tasks.cells import listed
-from hf_quzo.tasks.files import Source, read_splits
+from hf_quzo.tasks.files import Source, paths_in, read_splits
+from hf_quzo.tasks.files.documents import Passage, files_in, passages_of, read_passages
 from hf_quzo.tasks.files.packing import read_paragraphs, suffix_of
+from hf_quzo.tasks.files.sources import documents_in, parts_of
+from hf_quzo.tasks.files.table import have_like_columns, joined
+from hf_quzo.tasks.mixing import as_chats, chat_task, text_example
 from hf_quzo.tasks.task import without_detail
 
 TRAINING_DATA = "the training data"
 
-_ADJUSTABLE = {"label_column", "max_length", "max_new_tokens", "encoding"}  # these leave a saved task's prompt as it is
+_FEWEST_TO_SPLIT = 10  # chats beside documents, whose questions are scored in any case
+_FOR_ANY_DATA = {"max_length", "max_new_tokens", "encoding"}
+_ADJUSTABLE = {"label_column", *_FOR_ANY_DATA}  # these leave a saved task's prompt as it is
 
 
 @dataclass
@@ -32,12 +49,31 @@ class Data:
     unread: int = 0  # training examples that the run is too short to reach
     sequences: int = 0  # that the training examples made
     replies: int = 0  # in chats, those that are supervised
+    passages: list[Passage] = field(default_factory=list)  # of documents; their text is among the training examples
+    asks_questions: bool = False  # is the model yet to write questions on them?
+
+    def copy(self) -> "Data":
+        return replace(self, dropped=self.dropped.copy(), notes=self.notes.copy())
 
     def examples_of(self, table: Table) -> list[Example]:
         """The table's examples. Its notes and its dropped rows are added to the account."""
         for column in [*self.task.input_columns, self.task.label_column]:
             table.column(column)
-        examples, dropped = self.task.examples(table.rows, table.place)
+        return self._accounted(table, *self.task.examples(table.rows, table.place))
+
+    def chats_of(self, table: Table) -> list[Example]:
+        """Likewise for a table of any form that can be mixed with chats."""
+        return self._accounted(table, *as_chats(table))
+
+    def learn_text_alone(self) -> None:
+        """For a model that cannot chat: the passages become a corpus."""
+        length = self.task.max_length or Corpus.max_length
+        self.task = Corpus(template="{text}", label_column="text", max_length=length, max_new_tokens=64)
+        if not self.held_out:
+            self.train, self.held_out = hold_out(self.train)
+        self.passages = []
+
+    def _accounted(self, table: Table, examples: list[Example], dropped: Counter[str]) -> list[Example]:
         if not examples:
             raise QuZOError(f"No row of {table.name} can be used: {count_reasons(dropped)}.")
         self.dropped += dropped
@@ -76,33 +112,104 @@ def prepare_training(
     seed: int = 0,
     earlier: Task | None = None,
 ) -> Data:
+    """The task, with the examples to train on and those to score.
+
+    Args:
+        source: Anything that `read_splits` takes, documents, or a list of files and folders.
+        eval_source: The rows to score. Unset, the source's validation split, or else a tenth of it.
+        options: What the user has settled about the task.
+        task_file: A saved task, in place of inferring one.
+        shots: Train on only this many rows of each class.
+        seed: For choosing those.
+        earlier: The task that the model was tuned on.
+    """
     saved = adjusted(load_task(task_file), options) if task_file else None
-    table, held_out = _read(source, options, saved)
-    data = Data(saved or infer_task(table, options, earlier), len(table.rows), encoding=table.style.encoding)
-    data.train = data.examples_of(table)
-    if eval_source is not None:
-        held_out = rows_to_score(eval_source, data.task, options.encoding)
-    elif held_out is not None and not _has_answers(held_out, data.task):
-        data.notes.append(f"{held_out.name}: has no usable answers, so it is not scored")
-        held_out = None
-    if held_out is None:
-        data.train, data.held_out = hold_out(data.train)
+    material = _read(source, options, saved)
+    if material.passages or not have_like_columns(material.tables):
+        data = _mixed(material, eval_source, options, saved)
     else:
-        data.held_out, data.held_out_from = data.examples_of(held_out), held_out.name
-        trained_on = {(example.prompt, example.candidates) for example in data.train}
-        if seen := sum((example.prompt, example.candidates) in trained_on for example in data.held_out):
-            data.notes.append(f"{held_out.name}: {seen} rows are also training rows, which flatters the score")
+        data = _of_one_kind(material, eval_source, options, saved, earlier)
     if shots is not None:
         data.train = take_shots(data.train, shots, per_class=isinstance(data.task, Classification), seed=seed)
     return data
 
 
-def prepare_evaluation(source: Source, options: TaskOptions, saved: Task | None) -> Data:
-    if saved:
-        table, task = rows_to_score(source, saved, options.encoding), saved
+@dataclass
+class _Material:
+    tables: list[Table] = field(default_factory=list)
+    held_out: list[Table] = field(default_factory=list)
+    passages: list[Passage] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def one_table(self) -> Table:
+        """The validation split, if there is one, or else all of the rows."""
+        if self.passages:
+            raise QuZOError("Documents have no answers. Give a table or chats, or --task text for the loss on them.")
+        tables = self.held_out or self.tables
+        if not have_like_columns(tables):
+            raise QuZOError(f"{listed(table.name for table in tables)} have different columns. Give one at a time.")
+        return joined(tables)
+
+
+def _of_one_kind(
+    material: _Material, eval_source: Source | None, options: TaskOptions, saved: Task | None, earlier: Task | None
+) -> Data:
+    table = joined(material.tables)
+    task = saved or infer_task(table, options, earlier)
+    data = Data(task, len(table.rows), notes=material.notes, encoding=table.style.encoding)
+    data.train = data.examples_of(table)
+    held_out = joined(material.held_out) if material.held_out else None
+    if eval_source is not None:
+        held_out = rows_to_score(eval_source, task, options.encoding)
+    elif held_out is not None and not _has_answers(held_out, task):
+        data.notes.append(f"{held_out.name}: has no usable answers, so it is not scored")
+        held_out = None
+    if held_out is None:
+        data.train, data.held_out = hold_out(data.train)
     else:
-        first, held_out = _read(source, options)
-        table, task = held_out or first, infer_task(first, options)
+        _score_on(data, data.examples_of(held_out), held_out.name)
+    return data
+
+
+def _mixed(material: _Material, eval_source: Source | None, options: TaskOptions, saved: Task | None) -> Data:
+    """Documents, or tables in several forms. Each table's form is inferred."""
+    settled = sorted(_given(options).keys() - _FOR_ANY_DATA)
+    if saved or settled:
+        raise QuZOError(
+            f"{listed(settled or ['task_file'])} is for one kind of table, and the data has documents or several "
+            "kinds. Leave it out."
+        )
+    rows = len(material.passages) + sum(len(table.rows) for table in material.tables)
+    data = Data(chat_task(options), rows, notes=material.notes, passages=material.passages)
+    examples = [example for table in material.tables for example in data.chats_of(table)]
+    data.train = [example for example in examples if example.chat is not None]
+    data.passages += [part for example in examples if example.chat is None for part in passages_of(example.answer)]
+    scored = material.held_out
+    if eval_source is not None:
+        scored = [_read(eval_source, TaskOptions(encoding=options.encoding)).one_table()]
+    if scored:
+        chats = [example for table in scored for example in data.chats_of(table) if example.chat is not None]
+        if not chats:
+            raise QuZOError(f"{scored[0].name} has no questions to score on. Give chats, or prompts with answers.")
+        _score_on(data, chats, scored[0].name)
+    elif len(data.train) >= _FEWEST_TO_SPLIT or not data.passages:
+        data.train, data.held_out = hold_out(data.train)
+    data.train += map(text_example, data.passages)
+    return data
+
+
+def _score_on(data: Data, examples: list[Example], name: str) -> None:
+    data.held_out = examples
+    data.held_out_from = name
+    trained_on = {(example.prompt, example.candidates) for example in data.train}
+    if seen := sum((example.prompt, example.candidates) in trained_on for example in examples):
+        data.notes.append(f"{name}: {seen} rows are also training rows, which flatters the score")
+
+
+def prepare_evaluation(source: Source, options: TaskOptions, saved: Task | None) -> Data:
+    material = _read(source, options, saved, saved.input_columns if saved else ())
+    table = material.one_table()
+    task = saved or infer_task(joined(material.tables), options)
     data = Data(task, len(table.rows), held_out_from=table.name, encoding=table.style.encoding)
     data.held_out = data.examples_of(table)
     return data
@@ -110,8 +217,7 @@ def prepare_evaluation(source: Source, options: TaskOptions, saved: Task | None)
 
 def rows_to_score(source: Source, task: Task, encoding: str | None = None) -> Table:
     """The validation split, if the source has one, or else all of it."""
-    table, held_out = _read(source, TaskOptions(encoding=encoding), task, task.input_columns)
-    return held_out or table
+    return _read(source, TaskOptions(encoding=encoding), task, task.input_columns).one_table()
 
 
 def only_adjusts(options: TaskOptions) -> bool:
@@ -133,18 +239,35 @@ def count_reasons(dropped: Counter[str]) -> str:
     return ", ".join(reasons)
 
 
-def _read(
-    source: Source, options: TaskOptions, task: Task | None = None, expected: Sequence[str] = ()
-) -> tuple[Table, Table | None]:
-    """For the task `text`, a .txt or .md file is prose, and its paragraphs are the rows."""
-    path = Path(source).expanduser() if isinstance(source, str | Path) else Path()
-    may_be_prose = suffix_of(path) in (".txt", ".md") and path.is_file()
-    if may_be_prose and (task.kind if task else options.task) == "text":
-        return read_paragraphs(path, options.encoding, task.label_column if task else "text"), None
-    splits = read_splits(source, expected, options.encoding)
-    if may_be_prose and task is None and splits[0].columns[0] == "column1":
-        splits[0].notes.append("was read as a table without a header; if it is prose, give --task text")
-    return splits
+def _read(source: Source, options: TaskOptions, task: Task | None = None, expected: Sequence[str] = ()) -> _Material:
+    """For the task `text`, a document's paragraphs are rows. Where columns are named, a .txt file is a table."""
+    is_text = (task.kind if task else options.task) == "text"
+    names_columns = task is not None or not _given(options).keys() <= _FOR_ANY_DATA
+    material = _Material()
+    for part in parts_of(source):
+        path = next(iter(paths_in(part)), None)
+        if path is not None and suffix_of(path) == ".txt" and path.is_file() and (is_text or names_columns):
+            documents = [path] if is_text else []
+        else:
+            documents = documents_in(path, options.encoding) if path is not None else []
+        if path is None or not documents:
+            table, held_out = read_splits(part, expected, options.encoding)
+            material.tables.append(table)
+            material.held_out += [held_out] if held_out else []
+            continue
+        if is_text:
+            column = task.label_column if task else "text"
+            material.tables += [read_paragraphs(document, options.encoding, column) for document in documents]
+        else:
+            passages = [passage for document in documents for passage in read_passages(document, options.encoding)]
+            if not passages:
+                raise QuZOError(f"{path.name} holds no text.")
+            material.passages += passages
+        others = sorted(set(files_in(path)) - set(documents))
+        if others:
+            names = listed((file.name for file in others), 4)
+            material.notes.append(f"{path.name}: left out {names}, since only Markdown and text are read from a folder")
+    return material
 
 
 def _given(options: TaskOptions) -> dict[str, Any]:

@@ -44,13 +44,14 @@ def encode_data(
     train = _encode_training(data, scorer, enough)
     held_out, dropped = scorer.encode_all(data.held_out)
     data.dropped += dropped
-    if not held_out and len(data.train) > 1 and data.held_out_from == TRAINING_DATA:
-        data.train, data.held_out = hold_out(data.train)  # the few that had been held out were all too long
-        kept = set(map(id, data.train))
-        train = [row for row in train if id(row.example) in kept]
-        held_out = scorer.encode_all(data.held_out)[0]
-    if not held_out:
-        raise QuZOError(f"No row to score on fits the model: {count_reasons(dropped)}.")
+    if not held_out and not data.asks_questions:
+        if data.held_out_from == TRAINING_DATA and len(data.train) > 1 and not data.passages:
+            data.train, data.held_out = hold_out(data.train)  # the few that had been held out were all too long
+            kept = set(map(id, data.train))
+            train = [row for row in train if id(row.example) in kept]
+            held_out = scorer.encode_all(data.held_out)[0]
+        if not held_out:
+            raise QuZOError(f"No row to score on fits the model: {count_reasons(dropped)}.")
     if not isinstance(data.task, Corpus):  # whose rows are blocks
         data.held_out = [row.example for row in held_out]
     truncated = {id(row.example) for row in train + held_out if row.context.is_truncated}
@@ -58,7 +59,7 @@ def encode_data(
     if isinstance(scorer, CompletionScorer):
         _settle_answer_length(data, scorer, train + held_out)
     data.replies = sum(len(row.reply_lengths) for row in train)
-    data.sequences = len(train)
+    data.sequences = sum(bool(row.reply_lengths) for row in train)
     data.notes += scorer.notes()
     return train, held_out
 
@@ -118,6 +119,9 @@ def _settle_control_tokens(data: Data, scorer: CompletionScorer) -> None:
 def _settle_answer_length(data: Data, scorer: CompletionScorer, rows: list[Encoded]) -> None:
     """Room for the longest answer, and a quarter more."""
     if scorer.task.max_new_tokens is None:
-        longest = max(max(row.reply_lengths, default=len(row.answers[0])) for row in rows)
+        if scorer.chats is None:
+            longest = max(len(row.answers[0]) for row in rows)
+        else:
+            longest = max((length for row in rows for length in row.reply_lengths), default=0)
         data.task = replace(scorer.task, max_new_tokens=longest + longest // 4 + _SPARE_TOKENS)
         scorer.adopt(data.task)

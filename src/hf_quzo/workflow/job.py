@@ -4,6 +4,7 @@ import difflib
 import math
 import os
 import random
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -22,13 +23,14 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import BatchLoss, Loss
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.loading import skeleton
-from hf_quzo.tasks import Classification, Generation, MultipleChoice, Preference
+from hf_quzo.tasks import Classification, Example, Generation, MultipleChoice, Preference, hold_out
+from hf_quzo.tasks.questions import statements_of
 from hf_quzo.tasks.scorers import Encoded, Scorer, scorer_for
 from hf_quzo.tasks.scorers.completions import CompletionScorer
-from hf_quzo.tasks.scorers.encoding import Sequence
+from hf_quzo.tasks.scorers.encoding import Sequence, model_family
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import Data
+from hf_quzo.workflow.data import TRAINING_DATA, Data
 from hf_quzo.workflow.held_out import ALWAYS_ENCODED, encode_data, score_model
 from hf_quzo.workflow.length_limit import length_in_memory
 from hf_quzo.workflow.opening import open_config, open_model, open_tokenizer
@@ -44,6 +46,8 @@ _TRIAL = {
     "report_to": "none",
 }
 _TRIAL_STEPS = 6
+_MOST_DOCUMENT_STEPS = 500
+_FEWEST_PARAMETERS = 1e9  # of a model that writes good questions
 _PEFT_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "masked": None}
 
 
@@ -58,6 +62,7 @@ class Job:
     chat_template: str | None = None  # in place of the model's own
     train_rows: list[Encoded] = field(default_factory=list)
     held_out_rows: list[Encoded] = field(default_factory=list)
+    _as_given: Data | None = None  # the data before it was encoded, while questions are yet to join it
 
     @classmethod
     def prepare(
@@ -72,11 +77,15 @@ class Job:
         config = open_config(model)
         tokenizer = open_tokenizer(model)
         tokenizer.chat_template = chat_template or tokenizer.chat_template
+        if data.passages:
+            _plan_for_documents(data, tokenizer, config)
         scorer = scorer_for(data.task, tokenizer, config)
         if data.task.max_length is None:
             sequences = 2 * batch_size if isinstance(data.task, Preference) else batch_size
             scorer.encoder.max_length = min(scorer.encoder.max_length, length_in_memory(config, sequences))
         job = cls(model, data, settings, peft, tokenizer, scorer, chat_template)
+        if data.asks_questions:
+            job._as_given = data.copy()
         job.encode()
         return job
 
@@ -87,10 +96,32 @@ class Job:
             needed = self.planned_steps() * self.rows_per_step
         self.train_rows, self.held_out_rows = encode_data(self.data, self.scorer, needed, self.usual_config.seed)
 
+    def add_questions(self, chats: list[Example]) -> None:
+        """Those that the model wrote on the documents. A tenth is held out, unless the user gave rows to score on."""
+        assert self._as_given is not None
+        data = self._as_given
+        held_out: list[Example] = []
+        if data.held_out_from == TRAINING_DATA and len(chats) > 1:
+            chats, held_out = hold_out(chats)
+        self.data = replace(data, train=chats + data.train, held_out=held_out + data.held_out, asks_questions=False)
+        self.train_rows = []
+        self.encode()
+
+    @property
+    def most_rows_read(self) -> int:
+        """By a run on documents, however many questions there are."""
+        if self._counts_epochs:
+            return sys.maxsize
+        steps = self.usual_config.max_steps
+        return (steps if steps > 0 else _MOST_DOCUMENT_STEPS) * self.rows_per_step
+
     @property
     def row_count(self) -> int:
         """Of the whole training set, where an example that is not encoded counts as one."""
-        return (len(self.train_rows) or len(self.data.train)) + self.data.unread
+        count = (len(self.train_rows) or len(self.data.train)) + self.data.unread
+        if self.data.asks_questions:  # a statement gives about two chats
+            count += 2 * sum(len(statements_of(passage)) for passage in self.data.passages)
+        return count
 
     @property
     def rows_per_step(self) -> int:
@@ -124,6 +155,8 @@ class Job:
         if (estimator := estimator or self.likely_estimator()) != "probe":
             by_row = estimator == "qrge2" and not (self.peft or config.target_modules or config.pending_rank == 0)
             return 500 if by_row else 1_000  # they learn one number a row, or one a step
+        if self.data.passages:  # a fact has only a few rows, and must be met many times
+            return min(max(8 * epoch, 30), _MOST_DOCUMENT_STEPS)
         if isinstance(self.data.task, Generation):
             return min(max(2 * epoch, 30), 250)
         classes = len(self.data.task.labels) if isinstance(self.data.task, Classification) else 0
@@ -262,6 +295,25 @@ class _Stopwatch(TrainerCallback):
         self.marks.append(time.perf_counter())
         if state.global_step >= _TRIAL_STEPS or self.marks[-1] - self.marks[0] > self.patience:
             control.should_training_stop = True
+
+
+def _plan_for_documents(data: Data, tokenizer: Any, config: Any) -> None:
+    if model_family(config) != "causal":
+        raise QuZOError("Only a causal model can learn documents. Use one, such as a chat model.")
+    if not tokenizer.chat_template:
+        data.notes.append("the model has no chat template, so it learns the documents' text and no questions on them")
+        if all(example.chat is None for example in data.train + data.held_out):
+            data.learn_text_alone()
+        elif not data.held_out:
+            raise QuZOError("There are too few chats to hold some out for scoring. Add some, or give --eval_data.")
+        return
+    data.asks_questions = True
+    parameters = sum(parameter.numel() for parameter in skeleton(config).parameters())
+    if parameters < _FEWEST_PARAMETERS:
+        data.notes.append(
+            f"at {parameters / 1e6:,.0f} million parameters the model is small for documents: it writes "
+            "few good questions, and will miss facts. Use one of a billion or more, or add chats of your own"
+        )
 
 
 def make_config(settings: dict[str, Any]) -> QuZOConfig:

@@ -6,6 +6,7 @@ from textwrap import indent
 
 from hf_quzo.tasks import Classification, Example, MultiLabel, MultipleChoice, Preference
 from hf_quzo.tasks.cells import listed
+from hf_quzo.tasks.questions import statements_of
 from hf_quzo.workflow.console import clipped
 from hf_quzo.workflow.data import Data, count_reasons
 
@@ -24,7 +25,8 @@ def describe(data: Data, *, in_full: bool = False, as_read: Callable[[int], list
     counts = [f"{data.rows:,} read as {data.encoding}"]
     if data.train:
         counts.append(f"{len(data.train):,} to train on")
-    counts.append(f"{len(data.held_out):,} to score, from {data.held_out_from}")
+    if data.held_out:
+        counts.append(f"{len(data.held_out):,} to score, from {data.held_out_from}")
     if data.unread:
         counts.append(f"{data.unread:,} that so few steps would not reach (--max_steps)")
     lines = [
@@ -32,6 +34,10 @@ def describe(data: Data, *, in_full: bool = False, as_read: Callable[[int], list
         f"Template  {task.template!r}",
         f"Rows      {'; '.join(counts)}",
     ]
+    if data.asks_questions:
+        statements = sum(len(statements_of(passage)) for passage in data.passages)
+        lines[0] = "Task      documents, learnt as text and as the model's own questions and answers on them"
+        lines[1] = f"Passages  {len(data.passages):,}, with {statements:,} statements to ask about"
     if data.replies and not isinstance(task, Preference):
         lines.append(f"Replies   {data.replies:,} to learn, in {data.sequences:,} sequences")
     if isinstance(task, MultipleChoice):

@@ -10,10 +10,11 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.tasks.cells import Row, listed
 from hf_quzo.tasks.chat_forms import without_padding
 from hf_quzo.tasks.files.dispatch import FORMATS, read_table
+from hf_quzo.tasks.files.documents import files_in, is_document
 from hf_quzo.tasks.files.packing import suffix_of
-from hf_quzo.tasks.files.table import MAX_ROWS, Table, check_size, table_from_records
+from hf_quzo.tasks.files.table import MAX_ROWS, Table, check_size, have_like_columns, joined, table_from_records
 
-Source = str | Path | Table | Iterable[Row] | Mapping[str, Any]
+Source = str | Path | Sequence[str | Path] | Table | Iterable[Row] | Mapping[str, Any]
 
 _TRAIN = ("train", "training")
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
@@ -26,10 +27,16 @@ def read_splits(
     """The rows to train on, and those set apart for validation if there are any.
 
     `source` is a file, a folder of splits or from `save_to_disk`, a Hub id (`owner/name` or `owner/name:subset`), a
-    `Dataset`, a `DatasetDict`, a DataFrame or the rows themselves.
+    `Dataset`, a `DatasetDict`, a DataFrame, the rows themselves, or a list of files with like columns.
     """
     if isinstance(source, Table):
         return source, None
+    if is_list_of_paths(source):
+        splits = [read_splits(part, expected, encoding) for part in parts_of(source)]
+        held_out_tables = [table for _, table in splits if table is not None]
+        return _joined_alike([table for table, _ in splits]), _joined_alike(
+            held_out_tables
+        ) if held_out_tables else None
     if not isinstance(source, str | Path):
         return _from_splits(source, "the data") if isinstance(source, Mapping) else (_from_rows(source), None)
     path = Path(source).expanduser()
@@ -50,20 +57,62 @@ def read_splits(
     return read_table(path, expected, encoding), None
 
 
+def is_list_of_paths(source: Any) -> bool:
+    return isinstance(source, list | tuple) and bool(source) and all(isinstance(part, str | Path) for part in source)
+
+
+def parts_of(source: Any) -> list[Any]:
+    """Each source in a list of them, once."""
+    return list(dict.fromkeys(source)) if is_list_of_paths(source) else [source]
+
+
+def paths_in(source: Any) -> list[Path]:
+    """The files and folders that a source names. Rows in memory name none."""
+    return [Path(part).expanduser() for part in parts_of(source) if isinstance(part, str | Path)]
+
+
+def documents_in(path: Path, encoding: str | None = None) -> list[Path]:
+    """The file itself if it is one, or those in a folder that is no data set with a README."""
+    if not path.is_dir():
+        return [path] if is_document(path, encoding) else []
+    tables = [file for file in split_files(path)[0] if not is_document(file, encoding)]
+    if any(set(_TRAIN) & set(_words_in(file, path)) for file in tables):
+        return []
+    documents = [file for file in files_in(path) if is_document(file, encoding)]
+    if tables and all(file.stem.lower() in ("readme", "license") for file in documents):
+        return []
+    check_size(path.name, size=sum(file.stat().st_size for file in documents))
+    return documents
+
+
 def split_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """The files of a folder's training split and of its validation split. A lone split counts as the first."""
     paths = sorted(path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
     words = {
-        path: re.findall("[a-z]+", str(path.relative_to(folder)).lower())
+        path: _words_in(path, folder)
         for path in paths
         if suffix_of(path) in FORMATS and not any(part[0] in ".~_" for part in path.relative_to(folder).parts)
     }
-    train, held_out = (
-        next(filter(None, ([path for path in words if name in words[path]] for name in names)), [])
-        for names in (_TRAIN, _HELD_OUT)
-    )
-    held_out = [path for path in held_out if path not in train]
-    return (train, held_out) if train else (held_out or list(words) * (len(words) == 1), [])
+
+    def named(names: Sequence[str]) -> list[Path]:
+        found = ([path for path in words if name in words[path]] for name in names)
+        return next(filter(None, found), [])
+
+    train = named(_TRAIN)
+    held_out = [path for path in named(_HELD_OUT) if path not in train]
+    if train:
+        return train, held_out
+    return list(words) if len(words) == 1 else held_out, []
+
+
+def _words_in(path: Path, folder: Path) -> list[str]:
+    return re.findall("[a-z]+", str(path.relative_to(folder)).lower())
+
+
+def _joined_alike(tables: list[Table]) -> Table:
+    if not have_like_columns(tables):
+        raise QuZOError(f"{listed(table.name for table in tables)} have different columns. Give one of them at a time.")
+    return joined(tables)
 
 
 def _from_rows(rows: Any, name: str = "the data") -> Table:
@@ -113,14 +162,7 @@ def _read_shards(paths: list[Path], expected: Sequence[str], encoding: str | Non
     if len({re.sub(r"\d+", "", str(path)) for path in paths}) > 1:
         raise QuZOError(f"Several files could be the same split: {listed(p.name for p in paths)}. Give one's path.")
     check_size(paths[0].name, size=sum(path.stat().st_size for path in paths))
-    table = read_table(paths[0], expected, encoding)
-    for path in paths[1:]:
-        shard = read_table(path, expected, encoding)
-        table.rows += shard.rows
-        table.columns += [column for column in shard.columns if column not in table.columns]
-        table.notes += [f"added {path.name}", *shard.notes]
-        check_size(table.name, rows=len(table.rows))
-    return table
+    return joined([read_table(path, expected, encoding) for path in paths])
 
 
 def _from_hub(name: str, subset: str | None) -> tuple[Table, Table | None]:

@@ -1,7 +1,7 @@
 """The rows of one file, with what it takes to write them back the same way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hf_quzo.errors import QuZOError
@@ -41,10 +41,17 @@ class Table:
     class_names: dict[str, list[str]] = field(default_factory=dict)  # for the integer columns of a Hub data set
     typed_columns: tuple[str, ...] = ()  # read from a CSV, so they go back into one exactly as they were
     lines: Sequence[int] = ()  # on which the rows begin
+    parts: Sequence["Table"] = ()  # that were joined to make this one
 
     def place(self, number: int) -> str:
         """Where a row is, counting from 1, for a message."""
-        return f"{self.name}, " + (f"line {self.lines[number - 1]}" if number <= len(self.lines) else f"row {number}")
+        for part in self.parts:
+            if number <= len(part.rows):
+                return part.place(number)
+            number -= len(part.rows)
+        if number <= len(self.lines):
+            return f"{self.name}, line {self.lines[number - 1]}"
+        return f"{self.name}, row {number}"
 
     def column(self, name: str) -> str:
         """The table's own spelling of a column, which may be nested (`answers.text`)."""
@@ -79,3 +86,25 @@ def table_from_records(name: str, records: list[dict[str, Any]], style: Style = 
     rows = [record for record in records if record]
     notes = [f"skipped {len(records) - len(rows)} empty rows"] if len(rows) < len(records) else []
     return Table(name, columns, rows, style, notes)
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    """Their rows as one table, which has the first one's name and style."""
+    first = tables[0]
+    if len(tables) == 1:
+        return first
+    check_size(first.name, rows=sum(len(table.rows) for table in tables))
+    columns: dict[str, str] = {}
+    rows = []
+    for table in tables:
+        names = {name: columns.setdefault(column_key(name), name) for name in table.columns}
+        rows += [{names[name]: cell for name, cell in row.items()} for row in table.rows]
+    notes = first.notes + [note for table in tables[1:] for note in (f"added {table.name}", *table.notes)]
+    return replace(first, columns=list(columns.values()), rows=rows, notes=notes, parts=tuple(tables))
+
+
+def have_like_columns(tables: Sequence[Table]) -> bool:
+    """Whether they have the same columns, or share two or more to which some only add."""
+    keys = [set(map(column_key, table.columns)) for table in tables]
+    shared = set.intersection(*keys)
+    return shared == set.union(*keys) or (len(shared) > 1 and shared in keys)

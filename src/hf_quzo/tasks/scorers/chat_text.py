@@ -36,12 +36,14 @@ class ChatRenderer:
     """Renders with the tokenizer's chat template. What that would drop is put back, or else the row is unusable.
 
     Attributes:
+        options: Variables for the template.
         repairs: What has been put back, as notes for the user.
     """
 
     def __init__(self, tokenizer: Any, template: str | None = None) -> None:
         self._tokenizer = tokenizer
         self._template = template or (None if tokenizer.chat_template else PLAIN_TEMPLATE)
+        self.options: dict[str, Any] = {}
         self.repairs: Counter[str] = Counter()
 
     def after_a_reply(self) -> str:
@@ -112,6 +114,7 @@ class ChatRenderer:
                 chat_template=self._template,
                 add_generation_prompt=prompting,
                 tokenize=False,
+                **self.options,
             )
         except TemplateError as error:
             raise UnusableRow("refused by the model's chat template", str(error)) from None

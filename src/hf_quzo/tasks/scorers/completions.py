@@ -57,8 +57,11 @@ class CompletionScorer(RowScorer):
         return self._with_written_reference(row) if self.task.control_tokens else row
 
     def training_rows(self, example: Example) -> list[Encoded]:
-        if self.chats is None or example.chat is None:
+        if self.chats is None:
             return super().training_rows(example)
+        if example.chat is None:  # plain text among chats
+            ids = self.encoder.tokenize(example.prompt)[0]
+            return text_rows(ids, [example] * len(ids), self.encoder.max_length)
         return [chat_row(example, tokens) for tokens in self.chats.rows(example.chat, self.encoder.max_length)]
 
     def answer_tokens(self, example: Example) -> list[int]:
@@ -157,3 +160,12 @@ def chat_row(example: Example, tokens: ChatTokens) -> Encoded:
     start = tokens.replies[-1].start
     context = Context(ids[:start], [], tokens.is_truncated)
     return Encoded(example, context, [ids[start:]], sequence, reply_lengths=tuple(map(len, tokens.replies)))
+
+
+def text_rows(ids: list[int], owners: list[Example], length: int) -> list[Encoded]:
+    """Blocks of tokens. Each begins with the last token of the one before, so that all but the first are predicted."""
+    rows = []
+    for start in range(0, len(ids) - 1, length - 1):
+        context = Context([ids[start]], [], is_truncated=False)
+        rows.append(Encoded(owners[start], context, [ids[start + 1 : start + length]]))
+    return rows

@@ -7,7 +7,7 @@ from typing import Any
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks.corpus import Corpus
 from hf_quzo.tasks.metrics import Prediction
-from hf_quzo.tasks.scorers.completions import CompletionScorer
+from hf_quzo.tasks.scorers.completions import CompletionScorer, text_rows
 from hf_quzo.tasks.scorers.encoding import Context, Encoder
 from hf_quzo.tasks.scorers.scorer import Encoded
 from hf_quzo.tasks.task import Example
@@ -26,7 +26,6 @@ class PackedScorer(CompletionScorer):
         return Encoded(example, Context(ids[-room:], [], len(ids) > room))
 
     def encode_all(self, examples: Iterable[Example], *, training: bool = False) -> tuple[list[Encoded], Counter[str]]:
-        """Each block begins with the last token of the one before, so that every token but the first is predicted."""
         ids: list[int] = []
         owners: list[Example] = []
         ending = self.encoder.ending(newline=False)
@@ -35,12 +34,7 @@ class PackedScorer(CompletionScorer):
             if ids[-len(ending) :] != ending:
                 ids += ending
             owners += [example] * (len(ids) - len(owners))
-        blocks = []
-        step = self.encoder.max_length - 1
-        for start in range(0, len(ids) - 1, step):
-            context = Context([ids[start]], [], is_truncated=False)
-            blocks.append(Encoded(owners[start], context, [ids[start + 1 : start + 1 + step]]))
-        return blocks, Counter()
+        return text_rows(ids, owners, self.encoder.max_length), Counter()
 
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
         if not rows[0].answers:
