@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from processes import ROOT
 from runs import logged, rows, same, snapshot, trained, trainer_for
 from tiny import logits_of, save_tiny, tiny_model
 
@@ -213,3 +214,12 @@ def test_a_checkpoint_resumes_only_on_the_same_data(form, tmp_path):
         with pytest.raises(QuZOError, match="trained on other data"):
             resumed(tmp_path, True, with_={"train_dataset": form(other)}, **SAVING)
     resumed(tmp_path, True, with_={"train_dataset": form(edited)}, ignore_data_skip=True, **SAVING)
+
+
+def test_a_stored_checkpoint_knows_its_model_and_its_data_again(tmp_path):
+    stored = ROOT / "tests/stored"
+    checkpoint = shutil.copytree(stored / "checkpoint-v2", tmp_path / "checkpoint-3")
+    settings = {"model": stored / "v2/model", "max_steps": 4}
+    assert logged(resumed(tmp_path, checkpoint, **settings), "step")[:4] == [1, 2, 3, 4]
+    with pytest.raises(QuZOError, match="trained on other data"):
+        resumed(tmp_path, checkpoint, with_={"train_dataset": rows()[::-1]}, **settings)
