@@ -22,7 +22,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 def blocks(page, base):
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     text = re.sub(r"HuggingFaceTB/SmolLM2-135M(-Instruct)?", base, text)
-    text = re.sub(r"(max_steps[ =])[36]0", r"\g<1>2", text).replace("8000", str(free_port()))
+    text = re.sub(r"((?:max|local)_steps[ =])[36]0", r"\g<1>2", text).replace("8000", str(free_port()))
     return re.findall(r"```(bash|python)\n(.*?)```", re.sub(r"(budget[ =])100", r"\g<1>8", text), re.DOTALL)
 
 

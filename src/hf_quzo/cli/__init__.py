@@ -78,6 +78,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
 def _one_line(error: BaseException) -> str:
     if _is_out_of_memory(error):
         return "Out of memory. Try a smaller --batch_size or --max_length, or --weights int4."
-    is_about_a_file = isinstance(error, OSError) and error.filename and error.strerror
-    text = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and is_about_a_file else str(error)
+    text = str(error)
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        text = f"{error.filename}: {error.strerror}."
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())

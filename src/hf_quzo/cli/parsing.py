@@ -38,7 +38,8 @@ def parse_options(parser: Parser, argv: list[str]) -> dict[str, Any]:
     known, rest = parser.parse_known_args(argv)
     if rest and not parser.takes_config_fields:
         _refuse(rest[0], parser, parser.flags)
-    return {**(_config_fields(rest, parser) if rest else {}), **vars(known)}
+    config_fields = _config_fields(rest, parser) if rest else {}
+    return config_fields | vars(known)
 
 
 def _with_underscores(argument: str) -> str:
@@ -62,7 +63,8 @@ def _flags_from_yaml(path: Path, parser: Parser) -> list[str]:
         if value in ("", "null", "~"):
             continue
         if action is not None and action.nargs == 0:
-            flags += [flag] if str(value).lower() in ("true", "yes", "on", "1") else []
+            if str(value).lower() in ("true", "yes", "on", "1"):
+                flags.append(flag)
         elif action is None and isinstance(value, list):
             flags += [flag, *map(str, value)]
         else:
@@ -81,9 +83,8 @@ def _config_fields(argv: list[str], parser: Parser) -> dict[str, Any]:
         action.default = argparse.SUPPRESS
     known, rest = fields.parse_known_args(argv)
     if rest:
-        _refuse(
-            rest[0], parser, [*parser.flags, *(flag for flag in fields._option_string_actions if "-" not in flag[2:])]
-        )
+        with_underscores = [flag for flag in fields._option_string_actions if "-" not in flag[2:]]
+        _refuse(rest[0], parser, parser.flags + with_underscores)
     return vars(known)
 
 

@@ -40,10 +40,12 @@ class Decoding:
         if self.repetition_penalty is not None:
             chain.append(hf.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty)))
         narrows = any(value is not None for value in (self.top_p, self.top_k, self.min_p))
-        temperature = float(narrows if self.temperature is None else self.temperature)
+        temperature = self.temperature
+        if temperature is None and narrows:
+            temperature = 1
         if not temperature:
             return chain
-        chain.append(hf.TemperatureLogitsWarper(temperature))
+        chain.append(hf.TemperatureLogitsWarper(float(temperature)))
         if self.top_k:
             chain.append(hf.TopKLogitsWarper(self.top_k))
         if self.top_p is not None:

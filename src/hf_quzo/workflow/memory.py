@@ -21,7 +21,8 @@ WORKING_MEMORY = 200 * 2**20  # plotting, metrics, loading and what the allocato
 def predicted_peak(config: Any, weights: str | None, tokens: int, generated: int = 0) -> int:
     """For a batch of `tokens`, padding included, that may go on to generate more. On a CPU, libraries count too."""
     saved = getattr(config, "quantization_config", None) or {}
-    size = ((None if saved else default_dtype(config)) or config.dtype or torch.float32).itemsize
+    dtype = None if saved else default_dtype(config)
+    size = (dtype or config.dtype or torch.float32).itemsize
     model = skeleton(config)
     plan = saved.get("modules") or plan_modules(model, grid_named(weights or "int8").name)
     stored = saved.get("file_bytes") or _stored_bytes(model, plan, size)
@@ -38,14 +39,20 @@ def _stored_bytes(model: Any, plan: dict[str, str], float_size: int) -> float:
     grids = {body_of(model).get_submodule(name): stored_grid(grid) for name, grid in plan.items()}
     if model.get_input_embeddings() in grids:
         grids[model.get_output_embeddings()] = grids[model.get_input_embeddings()]
-    # A block of 32 has one or two half-precision numbers, and a group of quanto's about 128 weights two floats.
     sizes = {
-        parameter: grid.bits / 8 + ((1 + grid.affine) / 16 if grid.gguf_type else 2 * float_size / 128 * grid.affine)
+        parameter: _bytes_per_weight(grid, float_size)
         for module, grid in grids.items()
         for parameter in module.parameters()
         if parameter.ndim > 1
     }
     return sum(parameter.numel() * sizes.get(parameter, float_size) for parameter in model.parameters())
+
+
+def _bytes_per_weight(grid: Any, float_size: int) -> float:
+    """A GGUF block of 32 has one or two half-precision numbers, and a group of quanto's about 128 has two floats."""
+    if grid.gguf_type:
+        return grid.bits / 8 + (4 if grid.affine else 2) / 32
+    return grid.bits / 8 + (2 * float_size / 128 if grid.affine else 0)
 
 
 def peak_memory_bytes() -> int:

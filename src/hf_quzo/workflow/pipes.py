@@ -14,7 +14,8 @@ from hf_quzo.tasks.files.records import cell_text
 from hf_quzo.tasks.files.table import MAX_BYTES, Style, check_size
 
 STANDARD_STREAM = "-"
-_NAME, _LINES = "standard input", "lines"
+_NAME = "standard input"
+_LINES = "lines"
 
 
 def read_standard_input(task: Task, encoding: str | None) -> Table:
@@ -23,14 +24,16 @@ def read_standard_input(task: Task, encoding: str | None) -> Table:
         raise QuZOError("Give --data, or pipe rows in.")
     data = sys.stdin.buffer.read(MAX_BYTES + 1)
     check_size(_NAME, size=len(data))
-    text, columns = decode(data, _NAME, encoding)[0], task.input_columns
+    text = decode(data, _NAME, encoding)[0]
+    columns = task.input_columns
     header = {column_key(cell.strip('" ')) for cell in re.split(r"[,;|\t]", text.lstrip().partition("\n")[0])}
     is_json = bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
     if not is_json and column_key(columns[0]) not in header and (len(columns) == 1 or getattr(task, "chat", False)):
         lines = text.removesuffix("\n").split("\n")
         return Table(_NAME, columns, [{columns[0]: line.removesuffix("\r")} for line in lines], Style(_LINES))
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, f"{_NAME}.{'jsonl' if is_json else 'csv'}")).write_bytes(data)
+        path = Path(folder, f"{_NAME}.{'jsonl' if is_json else 'csv'}")
+        path.write_bytes(data)
         return read_table(path, columns, encoding)
 
 
@@ -42,7 +45,8 @@ def write_standard_output(table: Table) -> None:
     else:
         kind = table.style.format if table.style.format in ("csv", "tsv", "json") else "jsonl"
         with tempfile.TemporaryDirectory() as folder:
-            write_table(replace(table, name=""), path := Path(folder, f"rows.{kind}"))
+            path = Path(folder, f"rows.{kind}")
+            write_table(replace(table, name=""), path)
             data = path.read_bytes()
     sys.stdout.flush()
     sys.stdout.buffer.write(data)

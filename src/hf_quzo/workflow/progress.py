@@ -41,7 +41,8 @@ class TimeLimit(TrainerCallback):
     """Stops the run when its steps have taken this long, counting those before an interruption."""
 
     def __init__(self, seconds: float, folder: RunFolder) -> None:
-        self.limit, self.folder = seconds, folder
+        self.limit = seconds
+        self.folder = folder
         self.spent: float = folder.record.get("seconds", 0.0)
         self.started = 0.0
 

@@ -6,8 +6,8 @@ from typing import Any
 from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console, duration, gibibytes
 from hf_quzo.workflow.destinations import check_destination, note_as_ours
+from hf_quzo.workflow.job_inputs import read_chat_template, read_job
 from hf_quzo.workflow.opening import model_name, open_config
-from hf_quzo.workflow.run_train import read_chat_template, read_job
 
 USUAL_LENGTH = 64  # tokens a row, when there is no data to say
 
@@ -30,27 +30,41 @@ def estimate(
     """The peak memory of `train`, from the model's config alone, and with `data` its time, from a few trial steps.
 
     Args:
+        model: As for `train`.
+        data: As for `train`. Unset, a row is taken to have `max_length` tokens, or 64.
         output: A JSON file for the figures.
+        eval_data: As for `train`.
+        task_file: As for `train`.
+        shots: As for `train`.
+        peft: As for `train`.
+        chat_template: As for `train`.
         no_trial: Give the memory alone, and never load the weights.
         overwrite: Replace `output`, even if it is not an unedited output of hf_quzo.
-
-    The other arguments are `train`'s.
+        quiet: Print nothing.
+        options: As for `train`.
 
     Example:
         ```python
         workflow.estimate("HuggingFaceTB/SmolLM2-135M", weights="int4")["peak_memory_bytes"]
         ```
     """
-    model, console, job = model_name(model), Console(quiet), None
+    model = model_name(model)
+    console = Console(quiet)
     if output is not None:
         check_destination(output, data, eval_data, model, task_file, overwrite=overwrite)
-    rows, settings = read_job(data, eval_data, task_file, shots, options) if data is not None else (None, options)
+    rows = None
+    settings = options
+    if data is not None:
+        rows, settings = read_job(data, eval_data, task_file, shots, options)
 
     from hf_quzo.workflow.job import Job, make_config
     from hf_quzo.workflow.memory import predicted_peak
 
+    job = None
     if rows is None:
-        length, sequences, new_tokens = settings.pop("max_length", USUAL_LENGTH), 1.0, 0
+        length = settings.pop("max_length", USUAL_LENGTH)
+        sequences = 1.0
+        new_tokens = 0
         if "batch_size" in settings:
             settings["per_device_train_batch_size"] = settings.pop("batch_size")
     else:
@@ -68,7 +82,8 @@ def estimate(
     if job is None:
         console.say("Time      add --data to measure it")
     elif not no_trial:
-        steps, step = job.planned_steps(), job.seconds_per_step(patience=20)
+        steps = job.planned_steps()
+        step = job.seconds_per_step(patience=20)
         results |= {"steps": steps, "seconds_per_step": step, "train_seconds": steps * step}
         console.say(f"Time      about {duration(steps * step)} for {steps} steps of {step:.2f} s, and then the scoring")
     if output is not None:

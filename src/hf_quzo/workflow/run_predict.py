@@ -1,17 +1,15 @@
 """`predict`: the same rows again, with the model's answer added to each."""
 
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.tasks import Generation, Regression, Table, Task, write_table
-from hf_quzo.tasks.cells import column_key
-from hf_quzo.tasks.files import Source, format_of
+from hf_quzo.tasks import Generation, Regression
+from hf_quzo.tasks.files import Source
+from hf_quzo.workflow.answers import check_output, free_names, rows_to_answer, with_answers
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import count_reasons, rows_to_score
-from hf_quzo.workflow.destinations import check_destination, note_as_ours
+from hf_quzo.workflow.data import count_reasons
 from hf_quzo.workflow.opening import model_name
 from hf_quzo.workflow.pipes import STANDARD_STREAM, read_standard_input, write_standard_output
 from hf_quzo.workflow.predictor import Predictor, task_for
@@ -68,40 +66,5 @@ def predict(
     names = ["prediction"] if isinstance(task, Generation | Regression) else ["prediction", "confidence"]
     rows = with_answers(table, answers.found, names, None if is_piped else output, console)
     if is_piped:
-        write_standard_output(replace(table, columns=table.columns + _free_names(table, names), rows=rows))
+        write_standard_output(replace(table, columns=table.columns + free_names(table, names), rows=rows))
     return rows
-
-
-def rows_to_answer(data: Source, task: Task, console: Console, encoding: str | None = None) -> Table:
-    table = rows_to_score(data, task, encoding)
-    for column in task.input_columns:
-        table.column(column)
-    for note in table.notes:
-        console.say(f"Note      {table.name}: {note}")
-    return table
-
-
-def with_answers(
-    table: Table, answers: dict[int, tuple[Any, Any]], names: list[str], output: str | Path | None, console: Console
-) -> list[dict[str, Any]]:
-    """The table's rows with new columns of these names, also written to `output`."""
-    names = _free_names(table, names)
-    rows = [row | dict(zip(names, answers.get(i, (None, None)), strict=False)) for i, row in enumerate(table.rows)]
-    if output is not None:
-        write_table(replace(table, columns=table.columns + names, rows=rows), output)
-        note_as_ours(output)
-        console.say(f"Wrote {len(rows):,} rows to {output}, adding {' and '.join(names)}.")
-    return rows
-
-
-def check_output(output: str | Path | None, *inputs: object, overwrite: bool = False) -> None:
-    if output is not None:
-        format_of(Path(output))
-        check_destination(output, *inputs, overwrite=overwrite)
-
-
-def _free_names(table: Table, names: list[str]) -> list[str]:
-    """The names, numbered if the table already has such a column."""
-    taken = set(map(column_key, table.columns))
-    numbered = ([name if n == 1 else f"{name}_{n}" for name in names] for n in count(1))
-    return next(choice for choice in numbered if taken.isdisjoint(map(column_key, choice)))
