@@ -7,12 +7,13 @@ import huggingface_hub
 import peft
 import pytest
 import torch
+from gguf_files import write_file
 from huggingface_hub.utils._http import default_client_factory
 from runs import trainer_for
-from tiny import logits_of, save_tiny, tiny_model, tiny_tokenizer
+from tiny import logits_of, save_tiny
 
-from hf_quzo import QuZOError, load_model, quantize, workflow
-from hf_quzo.formats import export_gguf
+from hf_quzo import QuZOError, load_model, workflow
+from hf_quzo.repositories import find_gguf
 
 
 @pytest.fixture
@@ -84,12 +85,45 @@ def test_a_mirrors_bare_404_is_a_missing_file(hub):
     assert load_model("you/base").name_or_path == "you/base"
 
 
-def test_a_gguf_file_is_found_by_its_type_or_as_the_result_of_a_run(hub, tmp_path, monkeypatch):
-    export_gguf(quantize(tiny_model(), "int4"), tiny_tokenizer(), tmp_path / "run/0")
-    names = ["m-Q4_1.gguf", "m-Q8_0.gguf", "mmproj-Q4_1.gguf"]
-    (tmp_path / "files/0").mkdir(parents=True)
-    shutil.copy(tmp_path / "run/0/model.gguf", tmp_path / "files/0" / names[0])
+@pytest.fixture
+def files(hub, tmp_path, monkeypatch):
+    """`you/m-GGUF`, of whose files only the Q4_K_M one can be fetched. Like many, it also holds a config."""
+    (tmp_path / "m-GGUF/0").mkdir(parents=True)
+    (tmp_path / "m-GGUF/0/config.json").write_text("{}")
+    names = ["config.json", "m-Q4_K_M.gguf", "m-Q8_0.gguf", "mmproj-Q4_K_M.gguf"]
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: names)
-    assert torch.equal(logits_of(load_model("you/files:q4_1")), logits_of(load_model("you/run")))
-    with pytest.raises(QuZOError, match=r"It has: m-Q4_1\.gguf, m-Q8_0\.gguf"):
-        load_model("you/files:Q6_K")
+    return write_file(tmp_path / "m-GGUF/0/m-Q4_K_M.gguf")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "you/m-GGUF",
+        "you/m-GGUF:q4_k_m",
+        "hf.co/you/m-GGUF",
+        "hf.co/you/m-GGUF:latest",
+        "hf.co/you/m-GGUF:Q4_K_M",
+        "https://huggingface.co/you/m-GGUF/blob/main/m-Q4_K_M.gguf",
+    ],
+)
+def test_a_gguf_file_is_found_as_people_name_it_and_then_without_a_network(name, files, monkeypatch):
+    def no_network(*_, **__):
+        raise httpx2.ConnectError("no network")
+
+    assert find_gguf(name).read_bytes() == files.read_bytes()
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", no_network)
+    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(no_network)))
+    assert find_gguf(name).read_bytes() == files.read_bytes()
+    with pytest.raises(QuZOError, match="not in the cache"):
+        find_gguf("you/other:Q4_K_M")
+
+
+def test_a_missing_type_is_named_with_those_that_are_there(files):
+    with pytest.raises(QuZOError, match=r"It has: m-Q4_K_M\.gguf, m-Q8_0\.gguf"):
+        load_model("you/m-GGUF:Q6_K")
+
+
+def test_a_run_on_a_gguf_file_and_a_folder_with_one_open_by_their_names(files, tmp_path):
+    load_model(files).save_pretrained(tmp_path / "run/0")
+    (files.parent / "config.json").unlink()
+    assert torch.equal(logits_of(load_model("you/run")), logits_of(load_model(files.parent)))

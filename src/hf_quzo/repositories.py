@@ -4,20 +4,33 @@ import contextlib
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.ollama_store import names_ollama, read_ollama_model
 from hf_quzo.storage import recover
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
-ADAPTER_CONFIG, BASE_RECORD, BASE_FOLDER = "adapter_config.json", "quzo_base.json", "base"
-WEIGHTS_FILE, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-GGUF_FILE, PENDING_FILE = "model.gguf", "pending.safetensors"
-MODELFILE, MODELFILE_MARK = "Modelfile", "# Written by hf_quzo. Run: ollama create NAME -f Modelfile"
-_TAGGED = re.compile(r"(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
-TASK_FILE, CHECKPOINT_MANIFEST = "quzo_task.json", "quzo_checkpoint.json"
+ADAPTER_CONFIG = "adapter_config.json"
+BASE_RECORD = "quzo_base.json"
+BASE_FOLDER = "base"
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+GGUF_FILE = "model.gguf"
+ADAPTER_GGUF = "adapter.gguf"
+PROJECTOR_FILE = "mmproj.gguf"
+PENDING_FILE = "pending.safetensors"
+MODELFILE = "Modelfile"
+MODELFILE_MARK = "# Written by hf_quzo. Run: ollama create NAME -f Modelfile"
+TASK_FILE = "quzo_task.json"
+CHECKPOINT_MANIFEST = "quzo_checkpoint.json"
+_ON_THE_HUB = re.compile(
+    r"(?P<site>(https?://)?(hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+    r"(:(?P<tag>[\w.-]+)|/(blob|resolve)/main/(?P<file>[\w./-]+\.gguf)(\?download=true)?)?"
+)
+_USUAL_TYPES = ("Q4_K_M", "Q8_0", "Q4_0")  # for a name without a tag, in the order in which llama.cpp looks
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 
 
@@ -53,9 +66,10 @@ def find_optional_file(name: str, file: str, **hub: Any) -> Path | None:
     try:
         return find_file(name, file, **hub)
     except Unreachable as error:
-        if _status_of(error.__cause__) is not None:
-            raise  # the Hub is there, and failing
-        find_file(name, "config.json", **hub | {"local_files_only": True})  # raises unless the model is cached
+        is_failing = _status_of(error.__cause__) is not None  # the Hub is there
+        cached = _cached_files(name, hub.get("cache_dir"))
+        if is_failing or not any(path.endswith(("config.json", ".gguf")) for path in cached):
+            raise
         return None
 
 
@@ -73,44 +87,104 @@ def commit_in(cached: Path | None) -> str | None:
 
 
 def names_a_gguf(name: str) -> bool:
-    """Any one file is taken for a GGUF, since Ollama keeps them without the extension."""
-    return Path(name).is_file() or (
-        not Path(name).is_dir() and bool(name.lower().endswith(".gguf") or _TAGGED.fullmatch(name))
-    )
+    """Whether it can be nothing else. Any one file is taken for a GGUF, since Ollama keeps them without the extension."""
+    if Path(name).exists():
+        return Path(name).is_file()
+    found = _ON_THE_HUB.fullmatch(name)
+    return names_ollama(name) or name.lower().endswith(".gguf") or bool(found and (found["site"] or found["tag"]))
 
 
 def find_gguf(name: str, **hub: Any) -> Path | None:
-    """The GGUF file that a name stands for: a path, `owner/repo:TYPE`, or the folder or repository of a run on one."""
+    """The GGUF file that a name stands for: a path, a model in Ollama, or a folder or repository that holds one."""
     if Path(name).is_file():
         return Path(name)
+    if names_ollama(name):
+        return read_ollama_model(name).weights
     if not names_a_gguf(name):
-        is_other = any(find_optional_file(name, file, **hub) for file in ("config.json", ADAPTER_CONFIG))
-        return None if is_other else find_file(name, GGUF_FILE, **hub)
-    if (tagged := _TAGGED.fullmatch(name)) is None:
-        recover(Path(name).parent)
-        if not Path(name).is_file():
-            raise QuZOError(f"There is no file {name}. Check the path, or for one on the Hub write owner/repo:Q4_K_M.")
-        return Path(name)
-    repo, tag = tagged.groups()
-    files = [file for file in _files_of(repo, **hub) if file.lower().endswith(".gguf") and "mmproj" not in file.lower()]
-    parts = sorted(
-        f for f in files if re.search(rf"(^|[-./]){re.escape(tag)}(-\d+-of-\d+)?(\.gguf)?$", f, re.IGNORECASE)
-    )
-    if len({re.sub(r"-\d+-of-\d+", "", part) for part in parts}) != 1:
-        offered = ", ".join(parts or files) or "no GGUF file"
-        raise QuZOError(f"{repo} has no single file of the type {tag}. Name one after the colon. It has: {offered}.")
-    return [find_file(repo, part, **hub) for part in parts][0]  # noqa: RUF015 (every part is fetched)
+        return _gguf_within(name, **hub)
+    found = _ON_THE_HUB.fullmatch(name)
+    if found and (found["site"] or found["tag"]):
+        return _fetch_gguf(found["repo"], _files_of(found["repo"], **hub), found["tag"] or found["file"], **hub)
+    recover(Path(name).parent)
+    if not Path(name).is_file():
+        raise QuZOError(f"There is no file {name}. Check the path, or for one on the Hub write owner/repo:Q4_K_M.")
+    return Path(name)
+
+
+def name_in_ollama(name: str) -> str:
+    """What a Modelfile's FROM takes for a GGUF model. A local file is expected beside the Modelfile."""
+    if names_ollama(name):
+        return read_ollama_model(name).name
+    found = None if Path(name).exists() else _ON_THE_HUB.fullmatch(name)
+    if found and not found["file"]:
+        return f"hf.co/{found['repo']}:{found['tag'] or 'latest'}"
+    return f"./{(find_gguf(name) or Path(name)).name}"
+
+
+def _gguf_within(name: str, **hub: Any) -> Path | None:
+    """In a folder or a repository. One that is named for its GGUF files may also hold the original's config."""
+    says_gguf = name.lower().endswith("gguf") and not Path(name).is_dir()
+    if find_optional_file(name, ADAPTER_CONFIG, **hub):
+        return None
+    if not says_gguf and find_optional_file(name, "config.json", **hub):
+        return None
+    if own := find_optional_file(name, GGUF_FILE, **hub):
+        return own
+    if Path(name).is_dir():
+        files = _language_models(path.name for path in Path(name, hub.get("subfolder") or "").iterdir())
+    else:
+        files = _files_of(name, **hub)
+    return _fetch_gguf(name, files, None, **hub) if files else None
+
+
+def _fetch_gguf(repo: str, files: list[str], tag: str | None, **hub: Any) -> Path | None:
+    """All the parts of the model that the tag picks are fetched, and the first is returned."""
+    if tag in (None, "latest"):
+        choices = [files, *(_with_tag(files, usual) for usual in _USUAL_TYPES)]
+    else:
+        choices = [_with_tag(files, str(tag))]
+    for parts in choices:
+        if len({re.sub(r"-\d+-of-\d+", "", part) for part in parts}) == 1:
+            paths = [find_file(repo, part, **hub) for part in parts]
+            return paths[0]
+    offered = ", ".join(choices[0] or files) or "no GGUF file"
+    if Path(repo).is_dir():
+        raise QuZOError(f"{repo} holds several models. Give the path of one: {offered}.")
+    wanted = tag or _USUAL_TYPES[0]
+    raise QuZOError(f"{repo} has no single file of the type {wanted}. Name one after a colon. It has: {offered}.")
+
+
+def _with_tag(files: list[str], tag: str) -> list[str]:
+    pattern = re.compile(rf"(^|[-./]){re.escape(tag)}(-\d+-of-\d+)?(\.gguf)?$", re.IGNORECASE)
+    return [file for file in files if pattern.search(file)]
+
+
+def _language_models(files: Iterable[str]) -> list[str]:
+    others = re.compile(rf"mmproj|imatrix\.gguf$|^{ADAPTER_GGUF}$")
+    return sorted(file for file in files if file.lower().endswith(".gguf") and not others.search(file.lower()))
 
 
 def _files_of(repo: str, **hub: Any) -> list[str]:
-    from huggingface_hub import constants, list_repo_files, scan_cache_dir
+    """Its language models. Without a network, those that are cached."""
+    import httpx2
+    from huggingface_hub import constants, list_repo_files
 
-    if hub.get("local_files_only") or constants.HF_HUB_OFFLINE:
-        cached = [found for found in scan_cache_dir(hub.get("cache_dir")).repos if found.repo_id == repo]
-        revisions = [revision for found in cached for revision in found.revisions]
-        return list({f.file_path.relative_to(r.snapshot_path).as_posix() for r in revisions for f in r.files})
-    with explaining(repo):
-        return list_repo_files(repo, revision=hub.get("revision"), token=hub.get("token"))
+    if not hub.get("local_files_only") and not constants.HF_HUB_OFFLINE:
+        with contextlib.suppress(httpx2.TransportError), explaining(repo):
+            return _language_models(list_repo_files(repo, revision=hub.get("revision"), token=hub.get("token")))
+    cached = _cached_files(repo, hub.get("cache_dir"))
+    if not cached:
+        raise Unreachable(f"{repo} is not in the cache, and the Hub cannot be reached. Try again with a network.")
+    return _language_models(cached)
+
+
+def _cached_files(repo: str, cache_dir: str | None) -> set[str]:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    folder = Path(cache_dir or constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+    snapshots = folder.glob("snapshots/*")
+    return {path.relative_to(root).as_posix() for root in snapshots for path in root.rglob("*") if path.is_file()}
 
 
 def base_of(name: str) -> tuple[str, dict[str, Any]]:
@@ -134,23 +208,28 @@ def copy_sentencepiece_files(tokenizer: Any, draft: Path) -> None:
 
 def outdated_weights(folder: Path, draft: Path) -> list[Path]:
     """The weights that we saved in `folder` before, which would be loaded with those in `draft` or in their place."""
-    names, record = list[str](), _read(folder / BASE_RECORD)
+    names: list[str] = []
+    writes_gguf = (draft / GGUF_FILE).exists()
+    record = _read(folder / BASE_RECORD)
     if holds_our_model(folder):
-        names += ["config.json"] * (draft / GGUF_FILE).exists()
         names += [WEIGHTS_FILE, WEIGHTS_INDEX, *_read(folder / WEIGHTS_INDEX).get("weight_map", {}).values()]
+        if writes_gguf:
+            names.append("config.json")
     if holds_our_gguf(folder):
         names += [GGUF_FILE, PENDING_FILE, MODELFILE]
+        names += [
+            name
+            for name in (PROJECTOR_FILE, ADAPTER_GGUF)
+            if f"./{name}\n".encode() in (folder / MODELFILE).read_bytes()
+        ]
     if record:
         names += [ADAPTER_CONFIG, "adapter_model.safetensors", BASE_RECORD]
-        names += [
-            f"{BASE_FOLDER}/{name}"
-            for name in ("config.json", WEIGHTS_FILE, GGUF_FILE, MODELFILE)
-            if record.get("embedded")
-        ]
-    hiding = {ADAPTER_CONFIG, "config.json" if (draft / GGUF_FILE).exists() else WEIGHTS_FILE}
-    for name in hiding - set(names) if not (draft / ADAPTER_CONFIG).exists() else ():
-        if (folder / name).exists() and not (draft / name).exists():
-            raise foreign_file_error(folder / name)
+    if record.get("embedded"):
+        names += [f"{BASE_FOLDER}/{name}" for name in ("config.json", WEIGHTS_FILE, GGUF_FILE, MODELFILE)]
+    if not (draft / ADAPTER_CONFIG).exists():
+        for name in {ADAPTER_CONFIG, "config.json" if writes_gguf else WEIGHTS_FILE} - set(names):
+            if (folder / name).exists() and not (draft / name).exists():  # it would be loaded in the new one's place
+                raise foreign_file_error(folder / name)
     return [folder / name for name in dict.fromkeys(names) if ".." not in name and not Path(name).is_absolute()]
 
 

@@ -134,7 +134,6 @@ def test_a_run_gives_the_same_kind_of_file_which_is_enough_by_itself(q4, tmp_pat
     }
     assert metadata_of(out / "model.gguf").keys() - {"quzo.task"} == metadata_of(q4).keys()
     assert q4.read_bytes() == original
-    assert (out / "Modelfile").read_text().count('"""') == 2
     alone = shutil.copy(out / "model.gguf", tmp_path / "sha256-blob")
     assert workflow.evaluate(alone, ROWS[:20], quiet=True)["accuracy"] == results["after"]["accuracy"] == 1
     assert [row["prediction"] for row in workflow.predict(alone, ROWS[:2], quiet=True)] == ["no", 'say "yes"']

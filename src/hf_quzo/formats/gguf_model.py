@@ -12,13 +12,15 @@ from hf_quzo.formats.float_model import exporting_to, merged_codes
 from hf_quzo.formats.gguf_vocabulary import vocabulary_metadata
 from hf_quzo.modeling.gguf import gguf_source
 from hf_quzo.modeling.gguf.fields import GEMMA_27B_BLOCKS
+from hf_quzo.modeling.gguf.modelfile import modelfile
+from hf_quzo.modeling.gguf.prompting import Prompting
 from hf_quzo.modeling.gguf.rope import ROPE_FACTORS
 from hf_quzo.modeling.gguf.tensor_map import TensorMap
-from hf_quzo.modeling.gguf.vocabulary import CHAT_TEMPLATE
+from hf_quzo.modeling.gguf.vocabulary import CHAT_TEMPLATE, Vocabulary
 from hf_quzo.modeling.recipes import BLOCK, EIGHT_BITS, FOUR_BITS, shares_codes
 from hf_quzo.quant.layouts import Layout
 from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS, Blocks
-from hf_quzo.repositories import GGUF_FILE, MODELFILE, MODELFILE_MARK
+from hf_quzo.repositories import GGUF_FILE, MODELFILE
 
 # The architecture of each model type that goes to GGUF without having come from it.
 EXPORTED = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3_text": "gemma3"}
@@ -52,8 +54,10 @@ def export_gguf(model: Any, tokenizer: Any, folder: str | Path, texts: Mapping[s
         metadata = _model_metadata(model.config, tensor_map.architecture)
         metadata |= vocabulary_metadata(tokenizer, model.get_input_embeddings().num_embeddings)
         metadata |= texts or {}
+        prompting = Prompting.of(Vocabulary(metadata, model.get_input_embeddings().num_embeddings))
+        metadata |= prompting.tokens.missing_stop(prompting.template)
         write_gguf(draft / GGUF_FILE, tensor_map.architecture, metadata, _tensors(model, tensor_map))
-        (draft / MODELFILE).write_text(f"{MODELFILE_MARK}\nFROM ./{GGUF_FILE}\n")
+        (draft / MODELFILE).write_bytes(modelfile([f"FROM ./{GGUF_FILE}"], prompting.modelfile_settings()).encode())
     if any(getattr(part, "scale", None) is not None for part in model.modules() if hasattr(part, "codes")):
         notes.append("The codes are unchanged, and their scales were rounded to half precision.")
     return notes

@@ -36,17 +36,11 @@ def vocabulary_metadata(tokenizer: Any, size: int) -> dict[str, Any]:
         ways = [{"pre": name} for name in _SPLITS]
     for way in ways if core["type"] == "BPE" else ():
         metadata = {vocabulary.PREFIX + key: value for key, value in (own | way).items()}
-        described = Vocabulary(metadata, size)
-        if described.tokenizer().encode(_SAMPLE) == tokenizer.encode(_SAMPLE):
-            return metadata | _chat_metadata(tokenizer, described)
+        if Vocabulary(metadata, size).tokenizer().encode(_SAMPLE) == tokenizer.encode(_SAMPLE):
+            if isinstance(tokenizer.chat_template, str):
+                metadata[vocabulary.CHAT_TEMPLATE] = tokenizer.chat_template.removeprefix(BOS_PREFIX)
+            return metadata
     raise QuZOError("GGUF cannot describe this model's tokenizer so that it gives the same tokens. Use --format float.")
-
-
-def _chat_metadata(tokenizer: Any, described: Vocabulary) -> dict[str, Any]:
-    if not isinstance(tokenizer.chat_template, str):
-        return {}
-    template = tokenizer.chat_template.removeprefix(BOS_PREFIX)
-    return {vocabulary.CHAT_TEMPLATE: template, **described.ends().missing_stop(template)}
 
 
 def _tokens_and_types(tokenizer: Any, size: int, merged: dict[str, float] | None) -> tuple[list[str], list[int]]:

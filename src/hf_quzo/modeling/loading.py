@@ -1,6 +1,7 @@
 """`load_model`: from an id or a folder to a quantized model, without ever holding the float one."""
 
 import copy
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,13 +18,18 @@ from hf_quzo.modeling.calibration import calibrate
 from hf_quzo.modeling.convert import quantize
 from hf_quzo.modeling.gguf.architectures import read_config
 from hf_quzo.modeling.gguf.metadata import Metadata
+from hf_quzo.modeling.gguf.prompting import Prompting
 from hf_quzo.modeling.gguf.skeleton import Skeleton
+from hf_quzo.modeling.gguf.templates import with_bos
 from hf_quzo.modeling.gguf.tensors import load_gguf
 from hf_quzo.modeling.gguf.vocabulary import Vocabulary
-from hf_quzo.modeling.quantization_record import GGUF, METHOD, QuantizationRecord, check_activations
+from hf_quzo.modeling.quantization_record import GGUF, METHOD, QuantizationRecord, check_activations, is_gguf
 from hf_quzo.modeling.soundness import check_finite
 from hf_quzo.modeling.weight_files import lazy_tensors
+from hf_quzo.ollama_store import OllamaModel, names_ollama, read_ollama_model
 from hf_quzo.repositories import HUB_OPTIONS, base_of, commit_in, commit_of, explaining, find_gguf, find_optional_file
+
+logger = logging.getLogger(__name__)
 
 _OTHER_ROUTES = {"config", "gguf_file", "state_dict", "trust_remote_code", "variant"}
 LARGEST_FP32_WIDTH = 2560  # above it, fp32 embeddings would add gigabytes
@@ -43,7 +49,7 @@ def load_model(
     """Open a float checkpoint, a GGUF file, a model that hf_quzo saved, or a PEFT adapter with its base.
 
     Args:
-        name: A Hub id, a folder, a `.gguf` file, or `owner/repo:Q4_K_M` for one on the Hub.
+        name: A Hub id, a folder, a `.gguf` file, `owner/repo:Q4_K_M` for one on the Hub, or `ollama:NAME`.
         weights: "int8", "int4", "int2", "float8", or "none" to leave a float checkpoint as it is. Unset, a saved
             model keeps its own and a float one gets int8.
         activations: "int8", "float" or "auto". Unset, a saved model keeps its own.
@@ -66,7 +72,7 @@ def load_model(
     if (path := find_gguf(name, **hub)) is not None:
         if weights not in (None, "none", GGUF) or (auto_class and not auto_class.__name__.endswith("ForCausalLM")):
             raise QuZOError(f"{name} keeps its own types and its own head. Leave `weights` and `auto_class` unset.")
-        model = load_gguf(path, activations, dtype, options.get("device_map"))
+        model = load_gguf(path, _in_ollama(name), activations, dtype, options.get("device_map"))
         model.name_or_path = model.config.name_or_path = name
         model.hub_commit = commit_in(path)
     elif adapters.is_adapter(name, **hub):
@@ -180,7 +186,7 @@ def load_tokenizer(name: str | Path, **hub: Any) -> Any:
     """Open the tokenizer of anything that `load_model` opens.
 
     Args:
-        name: A Hub id, a folder, a `.gguf` file, or `owner/repo:Q4_K_M`.
+        name: A Hub id, a folder, a `.gguf` file, `owner/repo:Q4_K_M` or `ollama:NAME`.
         hub: Options such as `revision` or `token`.
 
     Example:
@@ -193,13 +199,33 @@ def load_tokenizer(name: str | Path, **hub: Any) -> Any:
         name, hub = base_of(name)
         path = find_gguf(name, **hub)
     if path is not None:
-        metadata = Metadata(GGUFFile(path))
-        return Vocabulary(metadata.all, read_config(metadata).vocab_size).tokenizer()
+        return _gguf_tokenizer(path, _in_ollama(name))
     with explaining(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one when the files are missing
         raise QuZOError(f"{name} has no tokenizer. Save the model's tokenizer in the same folder.")
     return tokenizer
+
+
+def _gguf_tokenizer(path: Path, ollama: OllamaModel | None) -> Any:
+    metadata = Metadata(GGUFFile(path))
+    vocabulary = Vocabulary(metadata.all, read_config(metadata).vocab_size)
+    template = Prompting.of(vocabulary, ollama).template
+    if template is None and ollama and "RENDERER" in ollama.commands:
+        logger.warning("%s has no chat template but one that is built into Ollama. Give --chat_template.", ollama.name)
+    return vocabulary.tokenizer(template)
+
+
+def _in_ollama(name: str) -> OllamaModel | None:
+    return read_ollama_model(name) if names_ollama(name) else None
+
+
+def set_chat_template(tokenizer: Any, config: Any, template: str) -> None:
+    """Give the tokenizer another template. On a GGUF file, a chat begins with BOS wherever llama.cpp would add one."""
+    tokenizer.chat_template = template
+    bos = tokenizer.bos_token_id
+    if is_gguf(config) and bos is not None and tokenizer.encode("")[:1] == [bos]:
+        tokenizer.chat_template = with_bos(template, tokenizer.special_tokens_map)
 
 
 def load_config(name: str) -> Any:

@@ -1,5 +1,6 @@
 """`GGUFSource`: the file that a model came from, into a copy of which its tuned codes go back."""
 
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,13 +15,16 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.gguf_file import GGUFFile
 from hf_quzo.modeling.gguf.architectures import EMBEDDING
 from hf_quzo.modeling.gguf.dialect import PRE, standard_name
-from hf_quzo.modeling.gguf.templates import BOS_PREFIX, Ends
+from hf_quzo.modeling.gguf.modelfile import modelfile
+from hf_quzo.modeling.gguf.prompting import Prompting
+from hf_quzo.modeling.gguf.templates import BOS_PREFIX
 from hf_quzo.modeling.gguf.tensor_map import TensorMap
 from hf_quzo.modeling.gguf.vocabulary import CHAT_TEMPLATE, Vocabulary
 from hf_quzo.modeling.structure import plain_name, without_peft
 from hf_quzo.modeling.weight_files import open_weights
+from hf_quzo.ollama_store import PREFIX, OllamaModel
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
-from hf_quzo.repositories import GGUF_FILE, MODELFILE, MODELFILE_MARK, PENDING_FILE, outdated_weights
+from hf_quzo.repositories import GGUF_FILE, MODELFILE, PENDING_FILE, PROJECTOR_FILE, outdated_weights
 from hf_quzo.storage import refuse_inputs, writing_folder
 
 _PENDING = ("pending_left", "pending_right")
@@ -33,27 +37,37 @@ class GGUFSource:
     Args:
         file: The file, which is only ever read.
         map: How its tensors stand to the model's parameters.
-        ends: What is needed of its vocabulary to tell where a reply ends.
+        prompting: How its chats are rendered.
         corrections: Metadata that the file lacks and the model was opened with. A tuned copy gains it.
         texts: Metadata that every saved copy gains, by key.
     """
 
     file: GGUFFile
     map: TensorMap
-    ends: Ends
+    prompting: Prompting
     corrections: dict[str, str]
     texts: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, file: GGUFFile, tensor_map: TensorMap, vocabulary: Vocabulary) -> "GGUFSource":
-        corrections = {PRE: vocabulary.pre} if vocabulary.pre and vocabulary.pre != file.metadata.get(PRE) else {}
+    def of(
+        cls, file: GGUFFile, tensor_map: TensorMap, vocabulary: Vocabulary, ollama: OllamaModel | None
+    ) -> "GGUFSource":
+        prompting = Prompting.of(vocabulary, ollama)
+        assumed = {PRE: vocabulary.pre, CHAT_TEMPLATE: prompting.template}
+        corrections = {key: text for key, text in assumed.items() if text and text != file.metadata.get(key)}
         # A vocabulary's lists take tens of megabytes, and are not read again.
         file.metadata = {key: value for key, value in file.metadata.items() if not isinstance(value, list)}
-        return cls(file, tensor_map, vocabulary.ends(), corrections)
+        return cls(file, tensor_map, prompting, corrections)
 
     @property
     def path(self) -> Path:
         return self.file.path
+
+    @property
+    def name(self) -> str:
+        """One that `load_tokenizer` takes."""
+        ollama = self.prompting.ollama
+        return PREFIX + ollama.name if ollama else str(self.path)
 
     def save(self, model: Any, folder: str | Path, texts: Mapping[str, str] | None = None, **_: Any) -> None:
         """Write the file with the model's codes as they are now. Pending updates go into a file beside it."""
@@ -75,11 +89,14 @@ class GGUFSource:
             for part in _PENDING
             if (factor := getattr(layer, part)) is not None
         }
-        is_tuned = any(layer.tuned for layer in layers.values())
-        added = self._added_metadata(self.texts | dict(texts or {}), is_tuned)
+        texts = self.texts | dict(texts or {})
+        template = texts.get(CHAT_TEMPLATE, self.prompting.template or "").removeprefix(BOS_PREFIX)
+        added: dict[str, str | int] = {**texts, CHAT_TEMPLATE: template} if CHAT_TEMPLATE in texts else {**texts}
+        if any(layer.tuned for layer in layers.values()):
+            added = {**self.corrections, **self.prompting.tokens.missing_stop(template), **added}
         with writing_folder(folder, partial(outdated_weights, folder)) as draft:
             self.file.copy_to(draft / GGUF_FILE, codes, added)
-            (draft / MODELFILE).write_text(f"{MODELFILE_MARK}\nFROM ./{GGUF_FILE}\n")
+            self._write_modelfile(draft, template)
             if pending:
                 save_file(pending, draft / PENDING_FILE)
 
@@ -101,13 +118,13 @@ class GGUFSource:
         keys = {key: standard_name(self.file, key) for key in self.file.tensors}
         return {key: layers[standard] for key, standard in keys.items() if standard in layers}
 
-    def _added_metadata(self, texts: dict[str, str], is_tuned: bool) -> dict[str, str | int]:
-        if CHAT_TEMPLATE in texts:
-            texts[CHAT_TEMPLATE] = texts[CHAT_TEMPLATE].removeprefix(BOS_PREFIX)
-        if not is_tuned:
-            return dict(texts)
-        template = texts.get(CHAT_TEMPLATE) or self.file.metadata.get(CHAT_TEMPLATE)
-        return {**self.corrections, **self.ends.missing_stop(template), **texts}
+    def _write_modelfile(self, draft: Path, template: str) -> None:
+        sources = [f"FROM ./{GGUF_FILE}"]
+        ollama = self.prompting.ollama
+        if ollama and ollama.projector:
+            shutil.copyfile(ollama.projector, draft / PROJECTOR_FILE)
+            sources.append(f"FROM ./{PROJECTOR_FILE}")
+        (draft / MODELFILE).write_bytes(modelfile(sources, self.prompting.modelfile_settings(template)).encode())
 
 
 def gguf_source(model: Any) -> GGUFSource | None:

@@ -17,6 +17,7 @@ from hf_quzo.modeling.gguf.values import read_blocks, read_floats
 from hf_quzo.modeling.gguf.vocabulary import Vocabulary
 from hf_quzo.modeling.recipes import quantize_head
 from hf_quzo.modeling.structure import body_of, replace_module
+from hf_quzo.ollama_store import OllamaModel
 from hf_quzo.quant.frozen import ClampedExperts, FrozenLinear, QuantEmbedding, QuantExperts, QuantTable
 from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS
 from hf_quzo.quant.linear import QuantLinear
@@ -25,7 +26,9 @@ from hf_quzo.repositories import GGUF_FILE, PENDING_FILE
 logger = logging.getLogger(__name__)
 
 
-def load_gguf(path: Path, activations: str | None, dtype: torch.dtype | str | None, device_map: Any) -> Any:
+def load_gguf(
+    path: Path, ollama: OllamaModel | None, activations: str | None, dtype: torch.dtype | str | None, device_map: Any
+) -> Any:
     if isinstance(device_map, dict) or device_map in ("balanced", "sequential"):
         raise QuZOError("A GGUF model lies on one device. Give that one as device_map.")
     file = GGUFFile(path)
@@ -48,7 +51,7 @@ def load_gguf(path: Path, activations: str | None, dtype: torch.dtype | str | No
     if device_map == "auto":
         device_map = "cuda" if torch.cuda.is_available() else "cpu"
     model.to(device_map)
-    source = GGUFSource.of(file, skeleton.map, vocabulary)
+    source = GGUFSource.of(file, skeleton.map, vocabulary, ollama)
     model.gguf_source, model.gguf_texts = file, source.texts
     plugin.attach(model, activations, source)
     return model.eval()

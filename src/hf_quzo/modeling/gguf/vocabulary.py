@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.modeling.gguf.templates import Ends, with_bos
+from hf_quzo.modeling.gguf.templates import ChatTokens, with_bos
 from hf_quzo.modeling.gguf.word_splits import WHOLE_WORDS_FIRST, word_splits
 
 logger = logging.getLogger(__name__)
@@ -71,11 +71,11 @@ class Vocabulary:
         marked |= self._stop_texts() | (_MARKERS & self.ids.keys())
         return {token: self.ids[token] for token in sorted(marked, key=self.ids.__getitem__)}
 
-    def ends(self) -> Ends:
+    def chat_tokens(self) -> ChatTokens:
         name = "eom" if self._id_of("eot") is not None and self._id_of("eom") is None else "eot"
-        return Ends(self.special(), self.markers(), self.stops(), f"{PREFIX}{name}_token_id")
+        return ChatTokens(self.special(), self._adds_bos(), self.markers(), self.stops(), f"{PREFIX}{name}_token_id")
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self, template: str | None = None) -> Any:
         builders = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._spaced_merges}
         core = builders[self._own["model"]]()
         markers = self.markers()
@@ -83,14 +83,14 @@ class Vocabulary:
         core.add_special_tokens([self._added(token) for token in markers])
         core.add_tokens([self._added(token) for token, kind in kinds if kind == USER_DEFINED and token not in markers])
         special = self.special()
-        if self._adds_bos() and "bos_token" in special:
+        if self._adds_bos():
             bos = special["bos_token"]
             first = {"id": "first", "ids": [self.ids[bos]], "tokens": [bos]}
             core.post_processor = processors.TemplateProcessing(single="first $A", special_tokens=[first])
         names = ["input_ids", "attention_mask"]
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=names, **special)
-        if self.template:
-            tokenizer.chat_template = with_bos(self.template, tokenizer)
+        if template:
+            tokenizer.chat_template = with_bos(template, special) if self._adds_bos() else template
         return tokenizer
 
     def _check(self, size: int) -> None:
@@ -131,7 +131,8 @@ class Vocabulary:
 
     def _adds_bos(self) -> bool:
         model = self._own["model"]
-        return model == "gemma4" or self._own.get("add_bos_token", model == "llama" or self.pre in WHOLE_WORDS_FIRST)
+        is_asked = self._own.get("add_bos_token", model == "llama" or self.pre in WHOLE_WORDS_FIRST)
+        return bool(is_asked or model == "gemma4") and self._id_of("bos") is not None
 
     def _added(self, token: str) -> AddedToken:
         """llama.cpp drops the white space after Phi-3's markers, and knows that model by its name."""
