@@ -87,7 +87,7 @@ def commit_in(cached: Path | None) -> str | None:
 
 
 def names_a_gguf(name: str) -> bool:
-    """Whether it can be nothing else. Any one file is taken for a GGUF, since Ollama keeps them without the extension."""
+    """Whether it can be nothing else. Any one file counts, since Ollama keeps them without the extension."""
     if Path(name).exists():
         return Path(name).is_file()
     found = _ON_THE_HUB.fullmatch(name)

@@ -8,15 +8,16 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from gguf_files import write_file
 from llama_cpp import needs_llama_cpp, run, serving
 from processes import ROOT
 from runs import gain, same, trained, trainer_for
-from tiny import logits_of, tiny_model, tiny_tokenizer
+from tiny import logits_of, save_tiny, tiny_model, tiny_tokenizer
 from tokenizers import Tokenizer
 
 from hf_quzo import QuZOError, load_model, load_tokenizer, quantize, workflow
 from hf_quzo.cli import main
-from hf_quzo.formats import export_compressed_tensors, export_gguf
+from hf_quzo.formats import export_compressed_tensors, export_gguf, export_gguf_adapter, export_model
 from hf_quzo.quant import quantized_layers
 
 SIZES = {"num_key_value_heads": 2, "head_dim": 64}
@@ -79,12 +80,33 @@ def test_an_export_has_the_same_codes(weights, recipe, tmp_path):
 
 
 @pytest.mark.parametrize(("weights", "recipe"), [("int8", None), ("int4", None), ("int4", 1)])
-def test_compressed_tensors_load_through_transformers_or_say_what_moved(weights, recipe, tmp_path):
+def test_compressed_tensors_load_through_transformers_with_8_bits_where_4_would_not_do(weights, recipe, tmp_path):
     model = some_model(weights=weights, recipe=recipe)
     notes = export_compressed_tensors(model, tmp_path)
     error = (logits_of(hf.AutoModelForCausalLM.from_pretrained(tmp_path)) - logits_of(model)).norm()
     assert bool(notes) == (recipe == 1)
-    assert error < (0.7 if notes else 0.01) * logits_of(model).norm()
+    assert error < (0.05 if notes else 0.01) * logits_of(model).norm()
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [({"kind": "Q5_1"}, "cannot load Q5_1"), ({"frozen": ["blk.0.attn_v.weight"]}, "joins .*v_proj to .*q_proj")],
+)
+def test_compressed_tensors_that_vllm_would_not_load_are_refused(file, cause, tmp_path):
+    with pytest.raises(QuZOError, match=cause):
+        export_compressed_tensors(load_model(write_file(tmp_path / "x.gguf", **file)), tmp_path / "out")
+
+
+def test_no_export_holds_a_local_path(tmp_path):
+    model = load_model(save_tiny("llama", tmp_path / "private-folder"), "int4")
+    export_model(model, tmp_path / "a")
+    export_compressed_tensors(model, tmp_path / "b")
+    export_gguf(model, load_tokenizer(tmp_path / "private-folder"), tmp_path / "c")
+    adapted = peft.get_peft_model(load_model(tmp_path / "c"), peft.LoraConfig(target_modules=["q_proj"]))
+    export_gguf_adapter(adapted, load_tokenizer(tmp_path / "c"), tmp_path / "d")
+    files = list(tmp_path.glob("[abcd]/*"))
+    assert len(files) >= 8
+    assert not [path for path in files if tmp_path.name.encode() in path.read_bytes()]
 
 
 @needs_llama_cpp

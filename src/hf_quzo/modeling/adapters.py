@@ -21,7 +21,6 @@ from hf_quzo.quant.frozen import QuantEmbedding
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
 from hf_quzo.repositories import ADAPTER_CONFIG, BASE_FOLDER, BASE_RECORD, commit_of, find_file, find_optional_file
 
-RECORD_NAME = BASE_RECORD
 FORMAT_VERSION = 2
 
 

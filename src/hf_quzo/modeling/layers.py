@@ -7,6 +7,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling.quantization_record import check_activations
 from hf_quzo.quant import matmul
+from hf_quzo.quant.frozen import FrozenLinear
 from hf_quzo.quant.grids import Grid
 from hf_quzo.quant.layouts.quanto import Codes
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
@@ -24,9 +25,9 @@ def quantize_layer(layer: nn.Linear, grid: Grid, weight: Tensor | None = None) -
     return QuantLinear(Codes.from_float(as_rows(layer, weight.detach()), grid), layer.bias)
 
 
-def float_layer(layer: QuantLinear, dtype: torch.dtype | None = None) -> nn.Linear:
+def float_layer(layer: QuantLinear | FrozenLinear, dtype: torch.dtype | None = None) -> nn.Linear:
     """An independent float copy."""
-    dtype = dtype or layer.dtype
+    dtype = dtype or (layer.dtype if isinstance(layer, QuantLinear) else layer.anchor.dtype)
     result = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
     result.weight = nn.Parameter(layer.dequantize().to(dtype))
     if layer.bias is not None:
@@ -36,7 +37,8 @@ def float_layer(layer: QuantLinear, dtype: torch.dtype | None = None) -> nn.Line
 
 def set_activations(model: nn.Module, activations: str | None) -> str:
     """Give every quantized layer int8 or float activations, and return which. "auto" takes int8 where it is faster."""
-    activations, layers = check_activations(activations), list(quantized_layers(model).values())
+    activations = check_activations(activations)
+    layers = list(quantized_layers(model).values())
     eligible = [layer for layer in layers if layer.matrix.takes_int8_activations]
     if activations == "int8" and not eligible:
         raise QuZOError(
@@ -45,6 +47,7 @@ def set_activations(model: nn.Module, activations: str | None) -> str:
         )
     is_wide = bool(eligible) and all(layer.in_features >= NARROWEST_INT8_INPUT for layer in eligible)
     for layer in layers:
-        layer.int8_activations, layer.follows_device = activations == "int8", activations == "auto" and is_wide
+        layer.int8_activations = activations == "int8"
+        layer.follows_device = activations == "auto" and is_wide
         layer.choose_activations()
     return "int8" if any(layer.int8_activations for layer in layers) else "float"

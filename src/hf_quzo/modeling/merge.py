@@ -12,6 +12,7 @@ from hf_quzo.modeling.calibration import own_sample, visit_inputs
 from hf_quzo.modeling.layers import float_layer
 from hf_quzo.modeling.structure import is_peft, replace_module, untie_if_apart, without_peft
 from hf_quzo.quant.fitting import requantize
+from hf_quzo.quant.layouts.frozen import FrozenBlocks
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.randomness import Stream
 
@@ -59,6 +60,12 @@ def merge_adapter(model: Any, calibration: Iterable[Sequence[int]] | None = None
 
     check_mergeable(model)
     inner = without_peft(model)
+    for wrapper in inner.modules():
+        if (layer := getattr(wrapper, "base_layer", None)) is not None and _is_frozen(layer):
+            raise QuZOError(
+                f"The adapter changes layers of the type {layer.grid.name}, into which nothing can be rounded. Export "
+                "it with --format gguf-lora."
+            )
     for name, wrapper in list(inner.named_modules()):
         if isinstance(wrapper, AuxiliaryTrainingWrapper):  # a trained copy or new tokens, which `unload` would drop
             replace_module(inner, name, wrapper.unload_and_optionally_merge_module(True, True, None))
@@ -85,6 +92,10 @@ def merge_adapter(model: Any, calibration: Iterable[Sequence[int]] | None = None
     vars(plain).pop("peft_config", None)
     untie_if_apart(plain)
     return plain
+
+
+def _is_frozen(layer: nn.Module) -> bool:
+    return isinstance(getattr(layer, "matrix", None), FrozenBlocks)
 
 
 def _merge_layer(wrapper: Any, name: str, inputs: Tensor | None) -> None:

@@ -63,6 +63,9 @@ class FrozenLinear(QuantTable, nn.Linear):  # type: ignore[misc, override]
         self.out_features, self.in_features = codes.shape
         self.register_parameter("bias", original.bias)
 
+    def dequantize(self) -> Tensor:
+        return self.matrix.dequantize()
+
     def forward(self, input: Tensor) -> Tensor:
         y = _TiledProduct.apply(input.reshape(-1, self.in_features), self.matrix)
         if self.bias is not None:

@@ -42,7 +42,6 @@ class Skeleton:
             "file_bytes": sum(self.tensors[key].size for key in used),
             "tunable_share": self.tunable_share(),
         }
-        self.model.config.gguf_bytes = self.model.config.quantization_config["file_bytes"]
 
     def layer_types(self) -> Counter[str]:
         """For each type, how many weights the blocks' linear layers have in it."""

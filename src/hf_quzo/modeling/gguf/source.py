@@ -133,10 +133,6 @@ def gguf_source(model: Any) -> GGUFSource | None:
     return getattr(quantizer, "source", None)
 
 
-def restore_gguf(model: Any, folder: Path) -> None:
-    model.hf_quantizer.source.restore(model, folder)
-
-
 def restore_pending(model: Any, path: Path) -> None:
     """Where there is no such file, nothing is pending."""
     file = open_weights(path) if path.is_file() else None

@@ -52,7 +52,6 @@ def load_gguf(
         device_map = "cuda" if torch.cuda.is_available() else "cpu"
     model.to(device_map)
     source = GGUFSource.of(file, skeleton.map, vocabulary, ollama)
-    model.gguf_source, model.gguf_texts = file, source.texts
     plugin.attach(model, activations, source)
     return model.eval()
 
