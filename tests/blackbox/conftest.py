@@ -2,12 +2,15 @@ import contextlib
 import threading
 import time
 
+import httpx2
 import pytest
 import uvicorn
 from processes import free_port
+from starlette.requests import Request
+from starlette.responses import Response
 from tiny import save_tiny
 
-from hf_quzo.blackbox import Provider, pretrain
+from hf_quzo.blackbox import Provider, create_app, pretrain
 
 
 def sentences(kind, count):
@@ -24,7 +27,7 @@ def private_rows():
 
 @pytest.fixture(scope="session")
 def public_rows():
-    return [{"text": row["text"]} for row in sentences("open", 60)]
+    return [{"text": row["text"]} for row in sentences("public", 120)]
 
 
 @pytest.fixture(scope="session")
@@ -71,5 +74,29 @@ def serving(monkeypatch):
         finally:
             server.should_exit = True
             thread.join()
+
+    return running
+
+
+@pytest.fixture
+def tapped(serving):
+    """Serves a provider behind a proxy. Gives the proxy's address, and the list of the bodies that pass it."""
+
+    @contextlib.contextmanager
+    def running(provider, fail_every=0):
+        seen = []
+
+        async def forward(scope, receive, send):
+            request = Request(scope, receive)
+            seen.append(await request.body())
+            if fail_every and len(seen) % fail_every == 0:
+                return await Response(status_code=503)(scope, receive, send)
+            url = upstream + scope["path"]
+            headers = dict(request.headers)
+            reply = httpx2.request(request.method, url, content=seen[-1], headers=headers, trust_env=False)
+            return await Response(reply.content, reply.status_code)(scope, receive, send)
+
+        with serving(create_app(provider)) as upstream, serving(forward) as url:
+            yield url, seen
 
     return running

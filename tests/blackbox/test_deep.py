@@ -49,7 +49,7 @@ def scores_by_hand(model, generator, z, item):
     ("arch", "line"), [("llama", 512), ("llama", 7), ("gpt2", 512), ("mistral", 512), ("gemma2", 512)]
 )
 def test_vectors_that_share_a_reading_score_as_they_would_alone(arch, line, monkeypatch):
-    monkeypatch.setattr(branches, "LONGEST_LINE", line)
+    monkeypatch.setattr(branches, "MAX_LINE", line)
     model, vectors = model_of(arch), [torch.zeros(500), torch.linspace(-1, 1, 500), 9 * torch.eye(500)[0]]
     generator = DeepPromptGenerator.for_model(model)
     found = Provider(model, tiny_tokenizer(), generator).score([z.tolist() for z in vectors], INPUTS)

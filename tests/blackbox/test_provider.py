@@ -2,16 +2,20 @@ import itertools
 import json
 import random
 import shutil
+from pathlib import Path
 
+import platformdirs
 import pytest
 import torch
+from processes import ROOT
 from runs import same
 from tiny import save_tiny, tiny_tokenizer
 
 from hf_quzo import QuZOError, load_model
-from hf_quzo.blackbox import Provider, pretrain
+from hf_quzo.blackbox import PromptGenerator, Provider, predict, pretrain
+from hf_quzo.blackbox.pool import read_pool
 from hf_quzo.blackbox.provider.deep import TASK_DISTANCE
-from hf_quzo.blackbox.provider.synthetic_tasks import families_of
+from hf_quzo.blackbox.provider.synthetic_tasks import GivenTask, families_of
 from hf_quzo.tasks import Example, TaskOptions
 from hf_quzo.tasks.template import Prompt
 
@@ -60,10 +64,10 @@ def test_stage_one_gives_each_task_an_axis_that_steers_towards_it(base, tmp_path
     assert first - 0.05 > untuned > second + 0.05
 
 
-def test_made_tasks_have_true_labels_and_axes_after_the_given_ones():
+def test_synthetic_tasks_have_true_labels_and_axes_after_the_given_ones():
     words = ("x", "y", "z")
     rows = [Example(Prompt(("", ""), (" ".join([f"w{i}"] * 9),)), words, i % 3) for i in range(30)]
-    classes, _, pairs = families_of([(rows, True), (rows[:1], False)], random.Random(0))
+    classes, _, pairs = families_of([GivenTask(rows, True), GivenTask(rows[:1], False)], random.Random(0))
     assert sorted([*classes.axes, 1, *pairs.axes]) == list(range(11))
     made = [[wording(row) for row in rows[:3]] for wording in classes.axes.values()]
     labellings = [(task[0].candidates, tuple(row.gold for row in task)) for task in made]
@@ -80,3 +84,59 @@ def test_another_model_or_a_newer_format_is_refused(generator, tmp_path):
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 3}))
     with pytest.raises(QuZOError, match="format version 3"):
         Provider.open(tmp_path / "copy")
+
+
+def test_a_generator_holds_no_path_and_no_row_and_still_finds_its_model(
+    generator, base, provider, monkeypatch, tmp_path
+):
+    content = b"".join(path.read_bytes() for path in generator.iterdir())
+    assert str(Path(base).parent).encode() not in content
+    assert b"item 1" not in content
+    assert provider.public_texts() == []
+    moved = shutil.copytree(generator, tmp_path / "moved")
+    assert Provider.open(moved).fingerprint == provider.fingerprint
+
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path / "another machine")
+    with pytest.raises(QuZOError, match="--model"):
+        Provider.open(moved)
+    assert Provider.open(moved, base).fingerprint == provider.fingerprint
+
+
+def test_a_provider_publishes_just_the_texts_that_it_names(base, private_rows, tmp_path):
+    news = [{"id": 7 + n, "sentence": f"Shares rose by {n} points today", "label": "ab"[n % 2]} for n in range(4)]
+    questions = [{"question": "Which is wet?", "choices": ["rain", "sand"], "answer": "rain"}]
+    pretrain(base, [private_rows], tmp_path, public_data=[news, questions], max_steps=1, quiet=True)
+    expected = [{"fields": [row["sentence"]], "options": []} for row in news]
+    expected.append({"fields": ["Which is wet?"], "options": ["rain", "sand"]})
+    assert Provider.open(tmp_path).public_texts() == expected
+
+    PromptGenerator.load(tmp_path).save(tmp_path)
+    assert Provider.open(tmp_path).public_texts() == []
+
+
+def test_a_pool_that_is_damaged_or_too_large_is_refused(generator, tmp_path):
+    folder = shutil.copytree(generator, tmp_path / "copy")
+    for content in ("[", '{"format_version": 1, "texts": [{"fields": "text", "options": []}]}'):
+        (folder / "public_texts.json").write_text(content)
+        with pytest.raises(QuZOError, match="damaged"):
+            Provider.open(folder)
+    with pytest.raises(QuZOError, match="limit of 20,000"):
+        read_pool([[{"text": "a"}] * 20_001])
+
+
+def test_stage_one_leaves_out_a_row_that_is_too_long_and_says_so(base, private_rows, tmp_path, capsys):
+    long_row = {"text": "x" * 600, "label": "up"}
+    pretrain(base, [[*private_rows[:20], long_row]], tmp_path / "with", max_steps=2)
+    assert "Left out  1 of 21 rows" in capsys.readouterr().out
+    pretrain(base, [private_rows[:20]], tmp_path / "without", max_steps=2, quiet=True)
+    assert Provider.open(tmp_path / "with").fingerprint == Provider.open(tmp_path / "without").fingerprint
+
+
+def test_a_stored_pool_opens_with_its_generator(monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/stored/v3/blackbox")
+    opened = Provider.open("generator")
+    assert opened.public_texts() == [
+        {"fields": ["Café prices rose."], "options": []},
+        {"fields": ["Which is wet?"], "options": ["rain", "sand"]},
+    ]
+    assert predict(opened, "vector", [{"text": "good"}], quiet=True)[0]["prediction"] in ("a", "b")

@@ -27,12 +27,13 @@ def test_the_server_returns_scores_and_text_and_nothing_else(provider, serving):
         assert BlackBoxClient(url).generate(ZERO, ["a", "b"], 5) == provider.generate(ZERO, ["a", "b"], 5)
         assert BlackBoxClient(url).info().keys() == {"version", "fingerprint", "layout", "z0", "limits"}
         schema = httpx2.get(f"{url}/openapi.json", trust_env=False).json()
-    assert schema["paths"].keys() == {"/v1/info", "/v1/score", "/v1/generate"}
+    assert schema["paths"].keys() == {"/v1/info", "/v1/public_texts", "/v1/score", "/v1/generate"}
 
 
 def test_a_token_is_required(provider, serving, monkeypatch):
     with serving(create_app(provider)) as url:
         assert post(url, GOOD, "wrong").status_code == 401
+        assert httpx2.get(f"{url}/v1/public_texts", trust_env=False).status_code == 401
         with pytest.raises(QuZOError, match="QUZO_API_TOKEN"):
             BlackBoxClient(url, "wrong").info()
     monkeypatch.delenv("QUZO_API_TOKEN")

@@ -4,15 +4,13 @@ import random
 import subprocess
 import sys
 
-import httpx2
 import pytest
-from processes import environment, run_python
-from starlette.requests import Request
-from starlette.responses import Response
+from processes import environment
 
 from hf_quzo import QuZOError
 from hf_quzo.blackbox import BlackBoxClient, CBPConfig, CBPTuner, Limits, Provider, create_app, predict
 from hf_quzo.blackbox.user.requests import Requests
+from hf_quzo.blackbox.user.search import Search
 from hf_quzo.cli import main
 from hf_quzo.tasks import Example
 from hf_quzo.tasks.template import Prompt
@@ -22,7 +20,10 @@ class Counting:
     """A back end that counts evaluations, and dies once it has answered `lives` of them."""
 
     def __init__(self, provider, lives=None):
-        self.provider, self.info, self.lives, self.count = provider, provider.info, lives, 0
+        self.provider = provider
+        self.info = provider.info
+        self.lives = lives
+        self.count = 0
 
     def score(self, vectors, inputs, **options):
         if self.lives is not None and self.count >= self.lives:
@@ -32,25 +33,12 @@ class Counting:
 
 
 def tune(backend, folder, rows, **settings):
-    return CBPTuner(backend, CBPConfig(folder, **{"budget": 50, "population": 8, "quiet": True} | settings)).tune(rows)
+    usual = {"budget": 50, "population": 8, "quiet": True, "send_texts": True}
+    return CBPTuner(backend, CBPConfig(folder, **usual | settings)).tune(rows)
 
 
 def vector_in(folder):
     return json.loads((folder / "vector.json").read_text())["vector"]
-
-
-def proxy(upstream, seen, fail_every=0):
-    async def forward(scope, receive, send):
-        request = Request(scope, receive)
-        seen.append(await request.body())
-        if fail_every and len(seen) % fail_every == 0:
-            return await Response(status_code=503)(scope, receive, send)
-        reply = httpx2.request(
-            request.method, upstream + scope["path"], content=seen[-1], headers=dict(request.headers), trust_env=False
-        )
-        return await Response(reply.content, reply.status_code)(scope, receive, send)
-
-    return forward
 
 
 @pytest.mark.parametrize("budget", [0, 5, 7, 50])
@@ -125,12 +113,14 @@ def test_multiple_choice_with_uneven_options_is_tuned_without_calibration(provid
 def test_a_population_is_split_to_fit_the_servers_limits(limits, provider, generator):
     vectors = [[index / 50] * 500 for index in range(5)]
     examples = [Example(Prompt(("", ""), (f"text {index}",)), ("a", "b")) for index in range(3)]
-    found = Requests(Provider.open(generator, limits=limits)).scores_under(vectors, examples)
-    assert found == pytest.approx(Requests(provider).scores_under(vectors, examples), abs=1e-2)
+    found = Requests(Provider.open(generator, limits=limits)).scores(vectors, examples)
+    assert found == pytest.approx(Requests(provider).scores(vectors, examples), abs=1e-2)
 
 
 def test_a_killed_run_resumes_without_paying_twice(provider, private_rows, tmp_path):
-    whole, first, second = Counting(provider), Counting(provider, lives=21), Counting(provider)
+    whole = Counting(provider)
+    first = Counting(provider, lives=21)
+    second = Counting(provider)
     expected = tune(whole, tmp_path / "whole", private_rows)
     with pytest.raises(KeyboardInterrupt):
         tune(first, tmp_path / "broken", private_rows)
@@ -138,36 +128,23 @@ def test_a_killed_run_resumes_without_paying_twice(provider, private_rows, tmp_p
         journal.write('\n{"format_version": 1, "ke')
     with pytest.raises(QuZOError, match="unfinished run"):
         tune(second, tmp_path / "broken", private_rows, seed=1)
+    with pytest.raises(QuZOError, match="unfinished run"):
+        tune(second, tmp_path / "broken", private_rows[1:])
     assert tune(second, tmp_path / "broken", private_rows) == expected
     assert first.count + second.count == whole.count
 
 
-def test_passing_faults_are_retried_and_every_attempt_is_in_the_audit_log(provider, private_rows, serving, tmp_path):
-    seen, log = [], tmp_path / "audit.jsonl"
-    with serving(create_app(provider)) as upstream, serving(proxy(upstream, seen, fail_every=9)) as url:
+def test_passing_faults_are_retried_and_every_attempt_is_in_the_audit_log(provider, private_rows, tapped, tmp_path):
+    log = tmp_path / "audit.jsonl"
+    with tapped(provider, fail_every=3) as (url, seen):
         found = tune(BlackBoxClient(url, audit_log=log), tmp_path / "far", private_rows, budget=20)
     assert found == tune(provider, tmp_path / "near", private_rows, budget=20)
     assert [json.loads(line)["body"] for line in log.read_text().splitlines()] == [
         json.loads(body or "null") for body in seen
     ]
-    assert b"secret" in seen[1]  # without public data, the server does see the texts
+    assert b"secret" in seen[1]  # as send_texts allows
     with pytest.raises(QuZOError, match="repeat the command"):
         BlackBoxClient(url, patience=0.2).info()
-
-
-def test_with_public_data_no_private_row_or_label_crosses_the_wire(
-    provider, base, private_rows, public_rows, serving, tmp_path
-):
-    seen, local = [], {"public_data": public_rows + private_rows[:5], "local_model": base, "local_steps": 5}
-    with serving(create_app(provider)) as upstream, serving(proxy(upstream, seen)) as url:
-        tune(BlackBoxClient(url), tmp_path, private_rows, budget=20, **local)
-    sent = [item for body in seen if body for item in json.loads(body)["inputs"]]
-    assert b"secret" not in b"".join(seen)
-    assert len(sent) > 50
-    assert all(item.keys() == {"text", "candidates"} and item["candidates"] == ["no", "up"] for item in sent)
-    shown = CBPTuner(None, CBPConfig(tmp_path / "dry", **local)).dry_run(private_rows)
-    assert all(item in shown for item in sent)
-    assert not (tmp_path / "dry").exists()
 
 
 def test_a_vector_for_another_generator_and_a_task_that_would_send_answers_are_refused(
@@ -178,11 +155,11 @@ def test_a_vector_for_another_generator_and_a_task_that_would_send_answers_are_r
     other.info = lambda: provider.info() | {"fingerprint": "other"}
     with pytest.raises(QuZOError, match="another model or generator"):
         predict(other, tmp_path, private_rows)
-    with pytest.raises(QuZOError, match="would send your answers"):
+    with pytest.raises(QuZOError, match="classification or multiple choice, not generation"):
         tune(provider, tmp_path / "free", [{"prompt": f"say {n}", "completion": f"it is {n}"} for n in range(9)])
 
 
-def test_the_commands_run_as_separate_processes(base, private_rows, tmp_path, monkeypatch):
+def test_the_commands_run_against_a_server_in_another_process(base, private_rows, tmp_path, monkeypatch):
     monkeypatch.setenv("QUZO_API_TOKEN", "shared")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "rows.csv").write_text(
@@ -193,19 +170,80 @@ def test_the_commands_run_as_separate_processes(base, private_rows, tmp_path, mo
         main(f"cbp pretrain --model {base} --data rows.csv --recipes . --output_dir generator --max_steps 2".split())
         == 0
     )
-    quzo = ["-m", "hf_quzo.cli", "cbp"]
-    command = [sys.executable, *quzo, "serve", "--generator", "generator", "--port", "0"]
+    command = [sys.executable, "-m", "hf_quzo.cli", "cbp", "serve", "--generator", "generator", "--port", "0"]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, text=True) as server:
         try:
             url = server.stdout.readline().split()[-1]
             assert url.startswith("http://127.0.0.1:")
-            run_python(*quzo, *f"tune --server {url} --data rows.csv --output_dir z --budget 22".split(), cwd=tmp_path)
-            run_python(
-                *quzo, *f"predict --server {url} --vector z --data rows.csv --output out.csv".split(), cwd=tmp_path
-            )
+            assert main(f"cbp tune --server {url} --data rows.csv --output_dir z --budget 22 --send_texts".split()) == 0
+            assert main(f"cbp predict --server {url} --vector z --data rows.csv --output out.csv".split()) == 0
         finally:
             server.kill()
     header, *lines = (tmp_path / "out.csv").read_text().splitlines()
     assert header == "text;label;prediction;confidence"
     assert len(lines) == 90
     assert {line.split(";")[2] for line in lines} <= {"up", "no"}
+
+
+@pytest.mark.parametrize("name", ["results.json", "vector.json", "quzo_task.json", "journal.jsonl"])
+def test_a_users_file_in_the_folder_is_never_replaced(name, provider, private_rows, tmp_path):
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(QuZOError, match="was not written by"):
+        tune(provider, tmp_path, private_rows, overwrite=True)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ['{"mine": 1}']
+
+
+def test_a_file_that_the_user_adds_to_an_unfinished_run_stays(provider, private_rows, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        tune(Counting(provider, lives=1), tmp_path, private_rows)
+    (tmp_path / "results.json").write_text("mine")
+    with pytest.raises(QuZOError, match="was not written by"):
+        tune(provider, tmp_path, private_rows)
+    assert (tmp_path / "results.json").read_text() == "mine"
+
+
+def test_the_audit_log_is_not_appended_to_a_users_file(provider, serving, tmp_path):
+    mine = tmp_path / "rows.jsonl"
+    mine.write_text('{"text": "a"}\n')
+    with serving(create_app(provider)) as url, pytest.raises(QuZOError, match="no audit log"):
+        BlackBoxClient(url, audit_log=mine).info()
+    assert mine.read_text() == '{"text": "a"}\n'
+
+
+def test_predict_replaces_a_users_file_only_when_told_to(provider, private_rows, tmp_path):
+    tune(provider, tmp_path / "vector", private_rows, budget=0)
+    mine = tmp_path / "mine.csv"
+    mine.write_text("text,label\nmy own,up\n")
+    backend = Counting(provider)
+    with pytest.raises(QuZOError, match="--overwrite"):
+        predict(backend, tmp_path / "vector", private_rows, mine)
+    assert (mine.read_text(), backend.count) == ("text,label\nmy own,up\n", 0)
+    predict(backend, tmp_path / "vector", private_rows, mine, overwrite=True)
+    assert mine.read_text().startswith("text,label,prediction,confidence")
+
+
+def test_predict_counts_the_texts_that_were_cut(provider, private_rows, serving, tmp_path, capsys):
+    tune(provider, tmp_path, private_rows, budget=0)
+    rows = [{"text": "x" * length} for length in (10, 400, 600, 2_000, 2_000, 20_000)]  # a token is a byte
+    with serving(create_app(provider)) as url:
+        assert all(row["prediction"] for row in predict(BlackBoxClient(url), tmp_path, rows))
+    assert "Truncated 4 rows" in capsys.readouterr().out
+
+
+def test_a_row_that_was_cut_is_counted_and_teaches_nothing(provider, private_rows, tmp_path, monkeypatch):
+    rows = [row | {"text": row["text"] + " x" * 300} for row in private_rows[:9]] + private_rows[9:]
+    told = set()
+    tell = Search.tell
+
+    def watched(search, scores, targets, weights, numbers):
+        told.update(numbers)
+        return tell(search, scores, targets, weights, numbers)
+
+    monkeypatch.setattr(Search, "tell", watched)
+    with pytest.raises(KeyboardInterrupt):  # the journal must remember the cuts too
+        tune(Counting(provider, lives=9), tmp_path, rows)
+    assert tune(provider, tmp_path, rows)["data"]["truncated"] == 9
+    assert min(told) >= 9
+    assert len(told) > 40
+    with pytest.raises(QuZOError, match="raise --max_tokens"):
+        tune(provider, tmp_path / "all", rows[:9], budget=6)

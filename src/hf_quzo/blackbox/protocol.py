@@ -2,9 +2,9 @@
 
 import ipaddress
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypedDict
+from typing import Any, Protocol, TypedDict, TypeVar
 
 from hf_quzo.errors import QuZOError
 
@@ -14,12 +14,27 @@ LARGEST_VALUE = 1e4  # in a vector
 DECIMALS = 4  # of a vector's values, as sent and as stored
 
 Vector = list[float]
-Scores = list[list[list[float]]]  # by vector, input and candidate
+Cuttable = TypeVar("Cuttable", str, list[int])
 
 
 class Input(TypedDict):
     text: str
     candidates: list[str]
+
+
+class PublicText(TypedDict):
+    """A row that a provider publishes, without its label."""
+
+    fields: list[str]  # the cells that a template would take
+    options: list[str]  # of a multiple-choice question
+
+
+class Scores(list[list[list[float]]]):
+    """By vector, input and candidate. `truncated` has the numbers of the inputs that were cut to fit."""
+
+    def __init__(self, scores: Iterable[list[list[float]]], truncated: Iterable[int] = ()) -> None:
+        super().__init__(scores)
+        self.truncated = list(truncated)
 
 
 @dataclass(frozen=True)
@@ -56,8 +71,9 @@ class Limits:
     read_seconds: int = 30
 
     def __post_init__(self) -> None:
-        if low := [name for name, value in vars(self).items() if value < 1]:
-            raise QuZOError(f"The limit on {low[0]} must be 1 or more.")
+        for name, value in vars(self).items():
+            if value < 1:
+                raise QuZOError(f"The limit on {name} must be 1 or more.")
 
     @property
     def characters(self) -> int:
@@ -78,6 +94,8 @@ class Backend(Protocol):
 
     def info(self) -> dict[str, Any]: ...
 
+    def public_texts(self) -> list[PublicText]: ...
+
     def score(self, vectors: Sequence[Vector], inputs: Sequence[Input], *, truncate: bool = False) -> Scores: ...
 
 
@@ -93,3 +111,11 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def without_middle(items: Cuttable, length: int) -> Cuttable:
+    """At most `length` characters or tokens. A prompt's question is at one of its ends."""
+    if len(items) <= length:
+        return items
+    head = length // 2
+    return items[:head] + items[len(items) - (length - head) :]

@@ -14,7 +14,7 @@ from hf_quzo.modeling.blocks import find_blocks, shareable_attention
 from hf_quzo.modeling.structure import top_stack_of
 from hf_quzo.quant.linear import skipping_padding
 
-LONGEST_LINE = 512  # tokens of branches side by side, whose attention mask grows with the square of it
+MAX_LINE = 512  # tokens of branches side by side, whose attention mask grows with the square of it
 CACHE_NAMES = {"cache", "past_key_values"}  # which one depends on the release of transformers
 
 
@@ -25,8 +25,9 @@ class Branch(NamedTuple):
 
 def can_branch(model: Any) -> bool:
     """Branches lie side by side under a mask, which a recurrence, a convolution or ALiBi would not obey."""
-    blocks, takes = find_blocks(model), inspect.signature(top_stack_of(model).forward).parameters
-    if blocks is None or "position_ids" not in takes or not takes.keys() & CACHE_NAMES:
+    blocks = find_blocks(model)
+    arguments = inspect.signature(top_stack_of(model).forward).parameters
+    if blocks is None or "position_ids" not in arguments or CACHE_NAMES.isdisjoint(arguments):
         return False
     return all(map(shareable_attention, blocks))
 
@@ -38,51 +39,65 @@ def run_branches(
 
     The branches run inside `steered(owners)`, where `owners` has the number of the branch at each (line, place).
     """
-    body, lines = top_stack_of(model), _lines(branches)
+    body = top_stack_of(model)
+    lines = _lines(branches)
+    device = model.get_input_embeddings().weight.device
 
-    def table(values: list[list[int]], padding: int = 0) -> Tensor:
+    def padded(values: list[list[int]], padding: int = 0) -> Tensor:
         rows = [torch.tensor(row or [padding]) for row in values]
-        return pad_sequence(rows, True, padding).to(model.get_input_embeddings().weight.device)
+        return pad_sequence(rows, batch_first=True, padding_value=padding).to(device)
 
     trunks = [list(branches[line[0]].trunk) for line in lines]
-    in_trunk = table([[1] * len(trunk) for trunk in trunks]).bool()
-    cached = {min(inspect.signature(body.forward).parameters.keys() & CACHE_NAMES): DynamicCache(), "use_cache": True}
+    in_trunk = padded([[1] * len(trunk) for trunk in trunks]).bool()
+    cache_name = min(CACHE_NAMES.intersection(inspect.signature(body.forward).parameters))
+    cached = {cache_name: DynamicCache(), "use_cache": True}
     with torch.no_grad(), skipping_padding(body, in_trunk):
-        body(input_ids=table(trunks), **cached)
+        body(input_ids=padded(trunks), **cached)
 
-    owners = table([[index for index in line for _ in branches[index].tokens] for line in lines], -1)
-    depths = table([[depth for index in line for depth in range(len(branches[index].tokens))] for line in lines])
-    tokens = table([[token for index in line for token in branches[index].tokens] for line in lines])
-    positions, real = in_trunk.sum(1, keepdim=True) + depths, owners >= 0
+    owners = padded([[index for index in line for _ in branches[index].tokens] for line in lines], -1)
+    depths = padded([[depth for index in line for depth in range(len(branches[index].tokens))] for line in lines])
+    tokens = padded([[token for index in line for token in branches[index].tokens] for line in lines])
+    positions = in_trunk.sum(1, keepdim=True) + depths
+    in_branch = owners >= 0
     mask = _mask(model, in_trunk, owners, positions)
-    with steered(owners), skipping_padding(body, real):
+    with steered(owners), skipping_padding(body, in_branch):
         output = body(input_ids=tokens, attention_mask=mask, position_ids=positions, **cached)
-    return output.last_hidden_state[real][owners[real].argsort(stable=True)]
+    order = owners[in_branch].argsort(stable=True)
+    return output.last_hidden_state[in_branch][order]
 
 
 def _lines(branches: Sequence[Branch]) -> list[list[int]]:
     """The numbers of the branches, in groups that share a trunk."""
-    lines, latest, lengths = list[list[int]](), dict[tuple[int, ...], list[int]](), dict[tuple[int, ...], int]()
+    lines: list[list[int]] = []
+    open_lines: dict[tuple[int, ...], list[int]] = {}
+    lengths: dict[tuple[int, ...], int] = {}
     for index, (trunk, tokens) in enumerate(branches):
-        if trunk not in latest or lengths[trunk] + len(tokens) > LONGEST_LINE:
-            latest[trunk], lengths[trunk] = [], 0
-            lines.append(latest[trunk])
-        latest[trunk].append(index)
+        if trunk not in open_lines or lengths[trunk] + len(tokens) > MAX_LINE:
+            open_lines[trunk] = []
+            lengths[trunk] = 0
+            lines.append(open_lines[trunk])
+        open_lines[trunk].append(index)
         lengths[trunk] += len(tokens)
     return lines
 
 
 def _mask(model: Any, in_trunk: Tensor, owners: Tensor, positions: Tensor) -> Tensor | dict[str, Tensor]:
     """A token sees its trunk and its own branch so far. A model with several kinds of block takes one for each."""
-    config, width = model.config.get_text_config(), owners.shape[1]
-    related = torch.cat([in_trunk[:, None].expand(-1, width, -1), owners[:, :, None] == owners[:, None]], 2)
-    distances = positions[:, :, None] - torch.cat([in_trunk.cumsum(1) - 1, positions], 1)[:, None]
+    sees_trunk = in_trunk[:, None].expand(-1, owners.shape[1], -1)
+    same_branch = owners[:, :, None] == owners[:, None]
+    related = torch.cat([sees_trunk, same_branch], 2)
+    key_positions = torch.cat([in_trunk.cumsum(1) - 1, positions], 1)
+    distances = positions[:, :, None] - key_positions[:, None]
 
     def within(window: int | None) -> Tensor:
-        seen = related & (distances >= 0) & (distances < (window or 2**30))
+        seen = related & (distances >= 0)
+        if window:
+            seen &= distances < window
         return torch.zeros_like(seen, dtype=model.dtype).masked_fill_(~seen, torch.finfo(model.dtype).min)[:, None]
 
-    window, kinds = getattr(config, "sliding_window", None), set(getattr(config, "layer_types", None) or ())
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    kinds = set(getattr(config, "layer_types", None) or ())
     if len(kinds) > 1:
         return {kind: within(window if kind == "sliding_attention" else None) for kind in kinds}
     return within(None if kinds == {"full_attention"} else window)

@@ -1,7 +1,7 @@
 """A frozen language model that is steered from the input's last token on, by a prompt added inside its blocks."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ TASK_DISTANCE = 3.0  # from z0 to a task's vector, along that task's axis
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TaskBatch:
     """Rows of one task, with their right candidates, for the axis of z that is to stand for it."""
 
     axis: int
@@ -31,7 +31,8 @@ class DeepPromptedModel(PromptedModel):
 
     def __init__(self, language_model: Any, generator: Any) -> None:
         super().__init__(language_model, generator)
-        self._blocks = list(find_blocks(language_model) or ())[generator.first_block :][: generator.tokens]
+        blocks = list(find_blocks(language_model) or ())
+        self._blocks = blocks[generator.first_block : generator.first_block + generator.tokens]
         first = torch.zeros(1, dtype=torch.long)
         with torch.no_grad():
             self._head = hidden_and_head(language_model, {"input_ids": first[None]}, first, first)[1]
@@ -46,17 +47,19 @@ class DeepPromptedModel(PromptedModel):
         found = iter(self._paired_scores([z for z in vectors for _ in rows], list(rows) * len(vectors)))
         return [[next(found) for _ in rows] for _ in vectors]
 
-    def forward(self, rows: Sequence[Lesson]) -> dict[str, Tensor]:  # type: ignore[override]
-        """The mean of the lessons' losses, each under its own task's vector."""
+    def forward(self, rows: Sequence[TaskBatch]) -> dict[str, Tensor]:  # type: ignore[override]
+        """The mean of the batches' losses, each under its own task's vector."""
         axes = TASK_DISTANCE * torch.eye(len(self.generator.z0))
-        vectors = [axes[lesson.axis] for lesson in rows for _ in lesson.rows]
-        found = iter(self._paired_scores(vectors, [tokens for lesson in rows for tokens, _ in lesson.rows]))
+        vectors = [axes[batch.axis] for batch in rows for _ in batch.rows]
+        found = iter(self._paired_scores(vectors, [tokens for batch in rows for tokens, _ in batch.rows]))
         losses = []
-        for lesson in rows:
-            scores = [next(found) for _ in lesson.rows]
-            # Users calibrate, so an axis gains nothing by raising a label for all rows alike.
-            level = torch.stack(scores).mean(0) if lesson.same_candidates else 0
-            losses.append(choice_loss([row - level for row in scores], [gold for _, gold in lesson.rows]))
+        for batch in rows:
+            scores = [next(found) for _ in batch.rows]
+            if batch.same_candidates:
+                # Users calibrate, so an axis gains nothing by raising a label for all rows alike.
+                means = torch.stack(scores).mean(0)
+                scores = [row - means for row in scores]
+            losses.append(choice_loss(scores, [gold for _, gold in batch.rows]))
         return {"loss": torch.stack(losses).mean()}
 
     def continuation(self, z: Tensor, context: list[int], length: int, pad_id: int) -> list[int]:
@@ -70,18 +73,26 @@ class DeepPromptedModel(PromptedModel):
 
     def _paired_scores(self, vectors: Sequence[Tensor], rows: Sequence[Tokens]) -> list[Tensor]:
         """Each row's scores under the vector beside it."""
-        branches, row_of_branch, places, length = list[Branch](), list[int](), list[int](), 0
+        branches: list[Branch] = []
+        row_of_branch: list[int] = []
+        places: list[int] = []  # among the branches' tokens, of the one that predicts each candidate's token
+        length = 0
         for index, row in enumerate(rows):
             starts = {}
             for stem in row.stems:
                 branches.append(Branch(tuple(row.context[:-1]), (row.context[-1], *stem)))
                 row_of_branch.append(index)
-                starts[stem], length = length, length + 1 + len(stem)
-            places += [starts[tuple(tokens[:-1])] + depth for tokens in row.candidates for depth in range(len(tokens))]
+                starts[stem] = length
+                length += 1 + len(stem)
+            for candidate in row.candidates:
+                start = starts[tuple(candidate[:-1])]
+                places.extend(range(start, start + len(candidate)))
         prompts = self._prompts(vectors, [row.context for row in rows])[row_of_branch].unbind(1)
-        hidden = run_branches(
-            self.language_model, branches, lambda owners: self._adding(lambda block, _: prompts[block][owners])
-        )
+
+        def steered(owners: Tensor) -> contextlib.AbstractContextManager[None]:
+            return self._adding(lambda block, _: prompts[block][owners])
+
+        hidden = run_branches(self.language_model, branches, steered)
         return self._mean_log_probs(hidden, self._head, torch.tensor(places), rows)
 
     def _prompts(self, vectors: Sequence[Tensor], contexts: Sequence[list[int]]) -> Tensor:
@@ -90,7 +101,7 @@ class DeepPromptedModel(PromptedModel):
         return self.generator(inputs, torch.stack(list(vectors)).to(inputs.device))
 
     @contextlib.contextmanager
-    def _adding(self, offset: Any) -> Iterator[None]:
+    def _adding(self, offset: Callable[[int, Tensor], Tensor]) -> Iterator[None]:
         """Adds `offset(number among the steered blocks, hidden states)` to the input of each of those blocks."""
 
         def add(number: int, _block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from hf_quzo.blackbox.pool import POOL_FILE, save_pool
+from hf_quzo.blackbox.protocol import PublicText
 from hf_quzo.errors import QuZOError, check_format_version
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.structure import top_stack_of
@@ -16,7 +18,8 @@ from hf_quzo.modeling.weight_files import open_weights
 from hf_quzo.quant.randomness import Stream
 from hf_quzo.storage import recover, write_json, writing_folder
 
-RECORD_FILE, WEIGHTS_FILE = "generator.json", "generator.safetensors"
+RECORD_FILE = "generator.json"
+WEIGHTS_FILE = "generator.safetensors"
 FORMAT_VERSION = 2
 OPEN_GATE = 1.15  # where GELU is 1
 RANDOM_AXIS = 0.04  # the size of an untrained axis's prompt, against that of the hidden states
@@ -48,7 +51,8 @@ class PromptGenerator(nn.Module):
         self.sizes = {"width": width, "tokens": tokens, "dimensions": dimensions, "bottleneck": bottleneck}
         self.tokens = tokens
         self.base: dict[str, Any] = {}  # the model that it was trained for
-        self.down, self.up = nn.Linear(width, bottleneck), nn.Linear(bottleneck, tokens * width)
+        self.down = nn.Linear(width, bottleneck)
+        self.up = nn.Linear(bottleneck, tokens * width)
         self.z0 = nn.Parameter(torch.zeros(dimensions))
         self.register_buffer("projection", torch.zeros(width, dimensions))
         self.register_buffer("spread", torch.ones(()))
@@ -56,8 +60,15 @@ class PromptGenerator(nn.Module):
     @classmethod
     @torch.no_grad()
     def for_model(cls, model: Any, seed: int = 0, **sizes: int) -> "PromptGenerator":
-        """An untrained generator, whose prompts lie near some of the model's own tokens."""
-        embed, stream = model.get_input_embeddings(), Stream(seed, "generator")
+        """An untrained generator, whose prompts lie near some of the model's own tokens.
+
+        Args:
+            model: A causal model.
+            seed: For the first weights.
+            sizes: The constructor's arguments, but for `width`.
+        """
+        embed = model.get_input_embeddings()
+        stream = Stream(seed, "generator")
         common = stream.permutation(min(embed.num_embeddings, 5000)).to(embed.weight.device)
         sample = embed(common).float().cpu()
         generator = cls(sample.shape[1], **sizes)
@@ -69,11 +80,26 @@ class PromptGenerator(nn.Module):
         return generator.to(embed.weight.device)
 
     def forward(self, mean_embeddings: Tensor, z: Tensor) -> Tensor:
+        """The prompts, as (inputs, tokens, width).
+
+        Args:
+            mean_embeddings: (inputs, width), each input's mean token embedding.
+            z: The user's vector.
+        """
         hidden = nn.functional.gelu(self.down(mean_embeddings / self.spread + self.projection @ z))
         return self.spread * self.up(hidden).view(len(mean_embeddings), self.tokens, -1)
 
-    def save(self, folder: str | Path) -> None:
-        with writing_folder(folder) as draft:
+    def save(self, folder: str | Path, public_texts: list[PublicText] | None = None) -> None:
+        """Write the generator, in place of any other in the folder.
+
+        Args:
+            folder: Its other files stay.
+            public_texts: To publish with it.
+        """
+        earlier_pool = Path(folder, POOL_FILE).expanduser()
+        with writing_folder(folder, lambda _: [earlier_pool]) as draft:
+            if public_texts:
+                save_pool(public_texts, draft)
             save_file({name: tensor.cpu() for name, tensor in self.state_dict().items()}, draft / WEIGHTS_FILE)
             version = 1 if self.layout == "prefix" else FORMAT_VERSION  # so that earlier releases open what they can
             record = {"format_version": version, "layout": self.layout, "sizes": self.sizes, "base": self.base}
@@ -81,7 +107,13 @@ class PromptGenerator(nn.Module):
 
     @classmethod
     def load(cls, folder: str | Path) -> "PromptGenerator":
-        recover(folder := Path(folder).expanduser())
+        """Open a generator of either layout.
+
+        Args:
+            folder: From `pretrain` or `save`.
+        """
+        folder = Path(folder).expanduser()
+        recover(folder)
         path = folder / RECORD_FILE
         if not path.is_file():
             raise QuZOError(f"{folder} holds no {RECORD_FILE}. Give a folder from `quzo cbp pretrain`.")
@@ -89,7 +121,8 @@ class PromptGenerator(nn.Module):
             record = json.loads(path.read_bytes())
             check_format_version(record.get("format_version"), FORMAT_VERSION, str(path))
             kind = LAYOUTS[record.get("layout", "prefix")]
-            generator, file = kind(**record["sizes"]), open_weights(Path(folder, WEIGHTS_FILE))
+            generator = kind(**record["sizes"])
+            file = open_weights(folder / WEIGHTS_FILE)
             generator.load_state_dict({name: file.get_tensor(name) for name in file.keys()})
             generator.base = record["base"]
         except QuZOError:
@@ -123,8 +156,11 @@ class DeepPromptGenerator(PromptGenerator):
     def __init__(self, width: int, tokens: int, dimensions: int = 500, first_block: int = 0) -> None:
         nn.Module.__init__(self)
         self.sizes = {"width": width, "tokens": tokens, "dimensions": dimensions, "first_block": first_block}
-        self.tokens, self.first_block, self.base = tokens, first_block, {}
-        self.down, self.up = nn.Linear(width, dimensions), nn.Linear(dimensions, tokens * width, bias=False)
+        self.tokens = tokens
+        self.first_block = first_block
+        self.base = {}
+        self.down = nn.Linear(width, dimensions)
+        self.up = nn.Linear(dimensions, tokens * width, bias=False)
         self.register_buffer("z0", torch.zeros(dimensions))
         self.register_buffer("spread", torch.ones(()))
         self.register_buffer("block_spreads", torch.ones(tokens, 1))
@@ -132,12 +168,20 @@ class DeepPromptGenerator(PromptGenerator):
     @classmethod
     @torch.no_grad()
     def for_model(cls, model: Any, seed: int = 0, **sizes: int) -> "PromptGenerator":
-        """An untrained one for the middle blocks. Lower ones steer weakly, and higher ones move all rows alike."""
-        depth, embed = len(find_blocks(model) or ()), model.get_input_embeddings()
-        stream, first = Stream(seed, "generator"), depth // 3
+        """An untrained one for the middle blocks. Lower ones steer weakly, and higher ones move all rows alike.
+
+        Args:
+            model: A causal model.
+            seed: For the first weights.
+            sizes: The constructor's arguments, but for `width`.
+        """
+        depth = len(find_blocks(model) or ())
+        middle = {"first_block": depth // 3, "tokens": math.ceil(0.75 * depth) - depth // 3}
+        embed = model.get_input_embeddings()
+        stream = Stream(seed, "generator")
         common = stream.permutation(min(embed.num_embeddings, 5000)).to(embed.weight.device)
         states = top_stack_of(model)(input_ids=common[None, :32], output_hidden_states=True).hidden_states
-        generator = cls(states[0].shape[2], **{"first_block": first, "tokens": math.ceil(0.75 * depth) - first} | sizes)
+        generator = cls(states[0].shape[2], **(middle | sizes))
         steered = torch.cat(states[generator.first_block :][: generator.tokens]).float()
         generator.block_spreads.copy_(steered.square().mean(2).sqrt().median(1, keepdim=True).values)
         generator.spread.copy_(embed(common).float().std())
@@ -148,11 +192,20 @@ class DeepPromptGenerator(PromptGenerator):
 
     @torch.no_grad()
     def clear(self, axes: list[int]) -> None:
-        """Before training: what was random in these axes would stay in them as noise."""
+        """Before training, or what was random in an axis would stay in it as noise.
+
+        Args:
+            axes: Those of z that will be trained.
+        """
         self.up.weight[:, axes] = 0
 
     def forward(self, mean_embeddings: Tensor, z: Tensor) -> Tensor:
-        """`z` is one vector, or one for each input."""
+        """The prompts, as (inputs, steered blocks, width).
+
+        Args:
+            mean_embeddings: (inputs, width), each input's mean token embedding.
+            z: One vector, or one for each input.
+        """
         gates = nn.functional.gelu(self.down(mean_embeddings / self.spread / self.down.in_features**0.5))
         return self.block_spreads * self.up(z * gates).view(len(mean_embeddings), self.tokens, -1)
 

@@ -17,6 +17,7 @@ SCORED_AT_ONCE = 256
 class Tokens:
     context: list[int]
     candidates: list[list[int]]
+    is_truncated: bool = False
 
     @property
     def stems(self) -> list[tuple[int, ...]]:
@@ -30,14 +31,17 @@ class Tokens:
 
 def choice_loss(scores: Sequence[Tensor], golds: Sequence[int]) -> Tensor:
     """Cross-entropy among each row's candidates, or the likelihood of a lone one."""
-    pairs = zip(scores, golds, strict=True)
-    return -torch.stack([(row.log_softmax(0) if len(row) > 1 else row)[gold] for row, gold in pairs]).mean()
+    log_probs = [row.log_softmax(0) if len(row) > 1 else row for row in scores]
+    return -torch.stack([row[gold] for row, gold in zip(log_probs, golds, strict=True)]).mean()
 
 
 class PromptedModel(nn.Module):
+    """The prefix layout. Only the generator can be trained."""
+
     def __init__(self, language_model: Any, generator: Any) -> None:
         super().__init__()
-        self.language_model, self.generator = language_model.eval().requires_grad_(False), generator
+        self.language_model = language_model.eval().requires_grad_(False)
+        self.generator = generator
 
     def train(self, mode: bool = True) -> "PromptedModel":
         self.training = mode  # the language model never uses dropout
@@ -52,16 +56,21 @@ class PromptedModel(nn.Module):
 
     def scores(self, z: Tensor, rows: Sequence[Tokens]) -> list[Tensor]:
         """For each row, its candidates' mean log-probability a token."""
-        sequences, places = list[Tensor](), list[tuple[int, int]]()
+        sequences: list[Tensor] = []
+        places: list[tuple[int, int]] = []  # the sequence and position that predict each candidate's token
         for row in rows:
-            context, first = self._prompted(z, row.context), len(sequences)
+            context = self._prompted(z, row.context)
+            first = len(sequences)
             sequences += [torch.cat([context, self._embed(stem)]) for stem in row.stems]
             for candidate in row.candidates:
                 sequence = first + row.stems.index(tuple(candidate[:-1]))
                 places += [(sequence, len(context) - 1 + depth) for depth in range(len(candidate))]
         unique, which = torch.tensor(places).unique(dim=0, return_inverse=True)
-        mask = pad_sequence([torch.ones(len(sequence), dtype=torch.long) for sequence in sequences], True)
-        inputs = {"inputs_embeds": pad_sequence(sequences, True), "attention_mask": mask}
+        masks = [torch.ones(len(sequence), dtype=torch.long) for sequence in sequences]
+        inputs = {
+            "inputs_embeds": pad_sequence(sequences, batch_first=True),
+            "attention_mask": pad_sequence(masks, batch_first=True),
+        }
         hidden, head = hidden_and_head(self.language_model, inputs, *unique.T)
         return self._mean_log_probs(hidden, head, which, rows)
 

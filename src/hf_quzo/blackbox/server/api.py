@@ -13,7 +13,7 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field
 
 from hf_quzo.blackbox.protocol import VERSION, Input, Refused
-from hf_quzo.blackbox.provider.provider import Provider, in_order
+from hf_quzo.blackbox.provider.provider import Provider
 from hf_quzo.blackbox.server.gate import Gate
 
 Result = TypeVar("Result")
@@ -39,6 +39,7 @@ class ScoreRequest(_Strict):
 
 class ScoreReply(BaseModel):
     scores: list[list[list[float]]] = Field(description="Mean log-probability a token, by vector, input and candidate.")
+    truncated: list[int] | None = Field(None, description="With `truncate`, the numbers of the inputs that were cut.")
 
 
 class GenerateRequest(_Strict):
@@ -50,6 +51,15 @@ class GenerateRequest(_Strict):
 
 class GenerateReply(BaseModel):
     texts: list[str]
+
+
+class PublicItem(BaseModel):
+    fields: list[str] = Field(description="The cells that a template would take.")
+    options: list[str] = Field(description="Of a multiple-choice question.")
+
+
+class PublicTexts(BaseModel):
+    texts: list[PublicItem]
 
 
 class Info(BaseModel):
@@ -95,15 +105,18 @@ def _routes(provider: Provider) -> APIRouter:
     async def info() -> dict[str, Any]:
         return provider.info()
 
-    @routes.post("/score")
+    @routes.get("/public_texts", response_model=PublicTexts)
+    def public_texts() -> dict[str, Any]:
+        return {"texts": provider.public_texts()}
+
+    @routes.post("/score", response_model_exclude_none=True)
     async def score(body: ScoreRequest, request: Request) -> ScoreReply:
         check(body.fingerprint)
         inputs = [Input(text=item.text, candidates=item.candidates) for item in body.inputs]
-        plans = await run_in_threadpool(provider.plan, body.vectors, inputs, body.truncate)
-        scores = []
-        for passes in plans:
-            scores.append(in_order([found for run in passes for found in await in_turn(request, run)]))
-        return ScoreReply(scores=scores)
+        plan = await run_in_threadpool(provider.plan, body.vectors, inputs, body.truncate)
+        for run in plan.passes:
+            await in_turn(request, run)
+        return ScoreReply(scores=plan.scores, truncated=plan.scores.truncated if body.truncate else None)
 
     @routes.post("/generate")
     async def generate(body: GenerateRequest, request: Request) -> GenerateReply:

@@ -14,8 +14,11 @@ from hf_quzo.blackbox.protocol import Limits, Refused
 
 class Gate:
     def __init__(self, app: ASGIApp, token: str, limits: Limits) -> None:
-        self.app, self.limits, self._expected = app, limits, f"Bearer {token}".encode()
-        self._rate, self._waiting = RateLimitItemPerMinute(limits.requests_per_minute), 0
+        self.app = app
+        self.limits = limits
+        self._authorization = f"Bearer {token}".encode()
+        self._waiting = 0
+        self._rate = RateLimitItemPerMinute(limits.requests_per_minute)
         self._limiter = strategies.MovingWindowRateLimiter(storage.MemoryStorage())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -25,10 +28,8 @@ class Gate:
             self._admit(dict(scope["headers"]), is_work=scope["method"] == "POST")
             body: list[Message] = [{"type": "http.request", "body": await self._read(receive)}]
         except Refused as refusal:
-            wait = str(math.ceil(60 / self.limits.requests_per_minute))
-            extras = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": wait}}
-            headers = extras.get(refusal.status)
-            return await JSONResponse({"detail": str(refusal)}, refusal.status, headers)(scope, receive, send)
+            respond = self._response_to(refusal)
+            return await respond(scope, receive, send)
 
         async def replay() -> Any:
             return body.pop() if body else await receive()
@@ -39,14 +40,20 @@ class Gate:
         finally:
             self._waiting -= 1
 
+    def _response_to(self, refusal: Refused) -> JSONResponse:
+        wait = math.ceil(60 / self.limits.requests_per_minute)
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": str(wait)}}
+        return JSONResponse({"detail": str(refusal)}, refusal.status, headers.get(refusal.status))
+
     def _admit(self, headers: dict[bytes, bytes], is_work: bool) -> None:
-        if not hmac.compare_digest(headers.get(b"authorization", b""), self._expected):
+        if not hmac.compare_digest(headers.get(b"authorization", b""), self._authorization):
             raise Refused(401, "The bearer token is missing or wrong. Set QUZO_API_TOKEN to the provider's.")
         if not self._limiter.hit(self._rate):
             raise Refused(429, f"Past the limit of {self._rate.amount} requests a minute. Wait, and try again.")
         if is_work and self._waiting >= self.limits.waiting:
             raise Refused(429, "The server is busy. Wait, and try again.")
-        if (length := headers.get(b"content-length", b"")).isdigit():
+        length = headers.get(b"content-length", b"")
+        if length.isdigit():
             self._check_size(int(length[:20]))
 
     async def _read(self, receive: Receive) -> bytes:

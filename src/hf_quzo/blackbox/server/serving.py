@@ -1,20 +1,24 @@
 """`create_app` and `serve`, which need the `server` extra."""
 
 import importlib.util
-import logging
 import socket
 import ssl
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hf_quzo.blackbox.pool import TaskSource, read_pool
 from hf_quzo.blackbox.protocol import Limits, api_token, is_loopback
 from hf_quzo.errors import QuZOError
 
-logger = logging.getLogger(__name__)
-
 
 def create_app(
-    generator: Any, token: str | None = None, *, model: str | None = None, limits: Limits | None = None
+    generator: Any,
+    token: str | None = None,
+    *,
+    model: str | None = None,
+    limits: Limits | None = None,
+    public_data: Sequence[TaskSource] = (),
 ) -> Any:
     """The FastAPI app, for a server of your own.
 
@@ -23,6 +27,7 @@ def create_app(
         token: What users must send. Unset, it is read from QUZO_API_TOKEN.
         model: Where the generator's model is, if it has moved.
         limits: What a request may hold.
+        public_data: Sources of texts to publish, in place of those that the generator was saved with.
 
     Example:
         ```python
@@ -32,10 +37,14 @@ def create_app(
     token = api_token(token)
     if not all(map(importlib.util.find_spec, ("fastapi", "limits", "uvicorn"))):
         raise QuZOError('Serving needs the server extra. In a clone of hf_quzo, run: pip install ".[server]"')
+    pool = read_pool(public_data)
     from hf_quzo.blackbox.provider.provider import Provider
     from hf_quzo.blackbox.server.api import build_app
 
-    return build_app(generator if isinstance(generator, Provider) else Provider.open(generator, model, limits), token)
+    provider = generator if isinstance(generator, Provider) else Provider.open(generator, model, limits)
+    if pool:
+        provider.pool = pool
+    return build_app(provider, token)
 
 
 def serve(
@@ -47,41 +56,56 @@ def serve(
     tls_cert: str | None = None,
     tls_key: str | None = None,
     limits: Limits | None = None,
+    public_data: Sequence[TaskSource] = (),
 ) -> None:
     """Serve until interrupted, to users who send the token in QUZO_API_TOKEN.
 
     Args:
         generator: A generator's folder.
         port: The port to listen on.
-        host: The address to listen on.
+        host: The address to listen on. One that other machines can reach needs TLS.
         model: Where the generator's model is, if it has moved.
         tls_cert: A PEM certificate, to serve HTTPS.
         tls_key: Its key.
         limits: What a request may hold.
+        public_data: Sources of texts to publish, in place of those that the generator was saved with.
 
     Example:
         ```python
         serve("generator", port=8000)
         ```
     """
-    api_token(None)
-    if tls_cert or tls_key:
-        try:
-            ssl.create_default_context(ssl.Purpose.CLIENT_AUTH).load_cert_chain(tls_cert or "", tls_key)
-        except OSError as error:
-            raise QuZOError(
-                f"Cannot use --tls_cert and --tls_key ({error}). Give a matching pair of PEM files."
-            ) from None
-    elif not is_loopback(host):
-        logger.warning("Without --tls_cert, users' texts and the token cross the network unencrypted.")
-    app = create_app(generator, model=model, limits=limits)
+    token = api_token(None)
+    check_tls(host, tls_cert, tls_key)
+    app = create_app(generator, token, model=model, limits=limits, public_data=public_data)
     import uvicorn
 
+    listener = _listen(host, port)
+    scheme = "https" if tls_cert else "http"
+    print(f"Serving on {scheme}://{host}:{listener.getsockname()[1]}", flush=True)
+    config = uvicorn.Config(app, ssl_certfile=tls_cert, ssl_keyfile=tls_key, access_log=False, log_level="warning")
+    uvicorn.Server(config).run([listener])
+
+
+def check_tls(host: str, certificate: str | None, key: str | None) -> None:
+    if certificate or key:
+        try:
+            ssl.create_default_context(ssl.Purpose.CLIENT_AUTH).load_cert_chain(certificate or "", key)
+        except OSError as error:
+            message = f"Cannot use --tls_cert and --tls_key ({error}). Give a matching pair of PEM files."
+            raise QuZOError(message) from None
+    elif not is_loopback(host):
+        raise QuZOError(
+            f"On {host}, requests and the token would cross the network unencrypted. Give --tls_cert and --tls_key, "
+            "or listen on 127.0.0.1 behind a proxy that has TLS."
+        )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise QuZOError(f"Cannot listen on {host}, port {port} ({error}). Give another --host or --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    print(f"Serving on {'https' if tls_cert else 'http'}://{host}:{listener.getsockname()[1]}", flush=True)
-    config = uvicorn.Config(app, ssl_certfile=tls_cert, ssl_keyfile=tls_key, access_log=False, log_level="warning")
-    uvicorn.Server(config).run([listener])
+    return listener

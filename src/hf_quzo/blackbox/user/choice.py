@@ -1,57 +1,40 @@
-"""Which to keep, z0 or the tuned vector, and whether to calibrate it: judged on rows that the search never saw."""
+"""Whether to calibrate a vector, and whether the search did harm. The rows that are reported have no say here."""
 
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from hf_quzo.blackbox.user.calibration import Calibration, cross_calibrated
-from hf_quzo.blackbox.user.losses import cross_entropy
+from hf_quzo.blackbox.user.losses import cross_entropy, log_probs_of, row_losses
+from hf_quzo.tasks.intervals import mean_interval
 
 
-class Judged(NamedTuple):
-    metrics: dict[str, float]
-    calibration: Calibration | None
+class Calibrated(NamedTuple):
+    scores: np.ndarray  # out of fold
+    calibration: Calibration | None = None
 
 
-class Judge(NamedTuple):
-    """The first `held_out` rows are judged. The others only help to calibrate."""
+def calibrate_if_better(scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Calibrated:
+    """Judged by cross-validation: by accuracy, and then by loss."""
 
-    golds: np.ndarray
-    weights: np.ndarray
-    held_out: int
-    classes: bool
+    def merit(table: np.ndarray) -> tuple[float, float]:
+        return _accuracy(table, targets, weights), -cross_entropy(table, targets, weights)[0]
 
-    @property
-    def metric(self) -> str:
-        return "balanced_accuracy" if self.classes else "accuracy"
-
-    def plain(self, scores: np.ndarray) -> Judged:
-        return Judged(self._metrics(scores[: self.held_out]), None)
-
-    def calibrated(self, scores: np.ndarray) -> Judged:
-        """Or plain, if that is no worse."""
-        metrics = self._metrics(cross_calibrated(scores, self.golds, self.weights, self.held_out))
-        calibrated = Judged(metrics, Calibration.fit(scores, self.golds, self.weights))
-        return max(self.plain(scores), calibrated, key=self.merit)
-
-    def merit(self, judged: Judged) -> tuple[float, float]:
-        return judged.metrics[self.metric], -judged.metrics["loss"]
-
-    def _metrics(self, scores: np.ndarray) -> dict[str, float]:
-        golds, weights = self.golds[: self.held_out], self.weights[: self.held_out]
-        right = scores.argmax(1) == golds
-        by_class = {self.metric: fmean(right[golds == gold].mean() for gold in set(golds))} if self.classes else {}
-        loss = cross_entropy(scores, golds, weights)[0]
-        return {"accuracy": float(right.mean()), **by_class, "loss": loss, "rows": len(golds)}
+    out_of_fold = cross_calibrated(scores, targets, weights)
+    if merit(out_of_fold) > merit(scores):
+        return Calibrated(out_of_fold, Calibration.fit(scores, targets, weights))
+    return Calibrated(scores)
 
 
-def verdict(results: dict[str, Any]) -> str:
-    if "metric" not in results:
-        return "The budget allows no search, so z0 is kept."
-    name, before, after = results["metric"], results["before"], results["after"]
-    figures = f"On {after['rows']} held-out rows, {name.replace('_', ' ')} is {before[name]:.1%} with z0"
-    if "calibrated" in results:
-        figures += f", {results['calibrated'][name]:.1%} with calibration alone,"
-    figures += f" and {after[name]:.1%} tuned."
-    return figures + " The search did not help, so z0 is kept." * (results["kept"] == "z0")
+def is_clearly_worse(tuned: np.ndarray, untuned: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> bool:
+    """No more accurate, and with a loss that is higher by more than chance."""
+    if _accuracy(tuned, targets, weights) > _accuracy(untuned, targets, weights):
+        return False
+    rises = row_losses(log_probs_of(tuned), targets) - row_losses(log_probs_of(untuned), targets)
+    interval = mean_interval((weights * rises).tolist())
+    return interval is not None and interval[0] > 0
+
+
+def _accuracy(scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
+    hits = targets[np.arange(len(scores)), scores.argmax(1)]
+    return float(np.average(hits, weights=weights))

@@ -5,37 +5,64 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-SMALLEST_POPULATION, CMA_POPULATION, LARGEST_POPULATION = 4, 20, 64
-ROWS_AN_AXIS = 8  # more axes can express more, and leave fewer rows to learn them from
-MOST_CHECKED_BATCHES = 8
+MIN_POPULATION = 4
+MAX_POPULATION = 64
+CMA_POPULATION = 20
+MIN_BUDGET = MIN_POPULATION + 2  # one generation, and one batch under z0 and the tuned vector
+MIN_ROWS = 3  # one to search on, one to choose by and one to score
+ROWS_PER_AXIS = 8  # more axes can express more, and leave fewer rows to learn them from
+MAX_FINAL_BATCHES = 16
+SCORED_SHARE = 0.2
+CHOOSING_SHARE = 0.1
 
 
 class Schedule(NamedTuple):
-    checked: list[int]  # rows that are scored at the end, under z0 and the tuned vector
-    held_out: int  # how many of them, from the first on, the search never sees
+    """Row numbers. At the end, `calibrating` and `scored` are evaluated under z0 and under the tuned vector."""
+
     population: int
     batches: list[list[int]]  # one for each generation
+    calibrating: list[int]
+    choosing: int  # how many of those, from the first on, the search never sees; they choose the vector to keep
+    scored: list[int]  # for the report alone
     evaluations: int
 
 
 def guided_population(budget: int, batch_size: int) -> int:
-    balanced = round(math.sqrt(budget * batch_size / ROWS_AN_AXIS))
-    return max(SMALLEST_POPULATION, min(balanced, budget // 4, LARGEST_POPULATION))
+    balanced = round(math.sqrt(budget * batch_size / ROWS_PER_AXIS))
+    return max(MIN_POPULATION, min(balanced, budget // 4, MAX_POPULATION))
+
+
+def rows_wanted(budget: int, batch_size: int, population: int) -> int:
+    """How many rows it takes for the search never to meet one twice."""
+    searched = max(2, budget // population) * batch_size
+    return math.ceil(searched / (1 - SCORED_SHARE - CHOOSING_SHARE))
 
 
 def schedule_for(rows: int, budget: int, batch_size: int, population: int, seed: int) -> Schedule:
-    chance = random.Random(seed)
-    order = chance.sample(range(rows), rows)
-    checked = order[: batch_size * min(max(1, budget // 20), MOST_CHECKED_BATCHES)]
-    held_out, checks = min(max(1, rows // 5), len(checked)), 2 * math.ceil(len(checked) / batch_size)
-    population = min(population, budget - checks)
-    generations, stream = (budget - checks) // population, _batches(order[held_out:], batch_size, chance)
+    rng = random.Random(seed)
+    order = rng.sample(range(rows), rows)
+    final_batches = min(max(1, budget // 12), MAX_FINAL_BATCHES)
+    final_rows = max(2, final_batches * batch_size)
+    scored = order[: _share_of(rows, SCORED_SHARE, final_rows // 2)]
+    others = order[len(scored) :]
+    calibrating = others[: final_rows - len(scored)]
+    choosing = _share_of(rows, CHOOSING_SHARE, len(calibrating))
+
+    final_evaluations = 2 * math.ceil((len(scored) + len(calibrating)) / batch_size)
+    population = min(population, budget - final_evaluations)
+    generations = (budget - final_evaluations) // population
+    stream = _batches(others[choosing:], batch_size, rng)
     batches = [next(stream) for _ in range(generations)]
-    return Schedule(checked, held_out, population, batches, generations * population + checks)
+    return Schedule(population, batches, calibrating, choosing, scored, generations * population + final_evaluations)
 
 
-def _batches(rows: list[int], size: int, chance: random.Random) -> Iterator[list[int]]:
+def _share_of(rows: int, share: float, most: int) -> int:
+    return min(max(1, int(share * rows)), most)
+
+
+def _batches(rows: list[int], size: int, rng: random.Random) -> Iterator[list[int]]:
     size = min(size, len(rows))
     while True:
-        order = chance.sample(rows, len(rows))
-        yield from (order[start : start + size] for start in range(0, len(rows) - size + 1, size))
+        order = rng.sample(rows, len(rows))
+        for start in range(0, len(rows) - size + 1, size):
+            yield order[start : start + size]

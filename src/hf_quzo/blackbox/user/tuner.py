@@ -1,96 +1,45 @@
-"""Stage 2: the user searches for a vector. Labels and the loss never leave this process."""
+"""Stage 2: the user searches for a vector. This module alone decides which texts go to the provider."""
 
 import hashlib
 import json
-import math
-from collections import Counter
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+import random
+from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
-
-from hf_quzo.blackbox.protocol import Backend, Limits, Vector
-from hf_quzo.blackbox.user import public
-from hf_quzo.blackbox.user.calibration import Calibration
-from hf_quzo.blackbox.user.choice import Judge, verdict
-from hf_quzo.blackbox.user.requests import Requests, as_input, check_has_candidates
-from hf_quzo.blackbox.user.schedule import CMA_POPULATION, SMALLEST_POPULATION, guided_population, schedule_for
-from hf_quzo.blackbox.user.search import Search
-from hf_quzo.blackbox.user.vectors import VECTOR_FILE, save_vector
+from hf_quzo.blackbox.protocol import Backend, Input, Limits
+from hf_quzo.blackbox.user import public, report
+from hf_quzo.blackbox.user.config import CBPConfig
+from hf_quzo.blackbox.user.folder import VectorFolder
+from hf_quzo.blackbox.user.local_model import label_locally
+from hf_quzo.blackbox.user.losses import label_targets
+from hf_quzo.blackbox.user.private import PrivateData, read_private, without_repeats
+from hf_quzo.blackbox.user.requests import Requests, as_input
+from hf_quzo.blackbox.user.schedule import (
+    CMA_POPULATION,
+    MIN_BUDGET,
+    MIN_ROWS,
+    guided_population,
+    rows_wanted,
+    schedule_for,
+)
+from hf_quzo.blackbox.user.stages import Outcome, Rows, Stages
 from hf_quzo.errors import QuZOError
-from hf_quzo.storage import locked, recover, refuse_inputs, write_json, writing_folder
-from hf_quzo.tasks import Classification, Example, infer_task, read_splits, save_task
+from hf_quzo.storage import locked, recover
+from hf_quzo.tasks import Example, TaskOptions
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import Data, take_task_options
-from hf_quzo.workflow.output import RESULTS_FILE, RunFolder
-from hf_quzo.workflow.preview import losses
+from hf_quzo.workflow.data import take_task_options
 
-AUDIT_FILE, JOURNAL_FILE, RUN_FILE, LOCAL_FOLDER = "audit.jsonl", "journal.jsonl", "cbp_run.json", "local_model"
-RESULTS_VERSION = 1
-
-
-@dataclass(frozen=True)
-class CBPConfig:
-    """The settings of a user's search.
-
-    Args:
-        output_dir: For the vector, the results and the audit log.
-        budget: Evaluations: one vector on one batch. The final comparison with z0 is paid from it too.
-        population: Vectors in a generation. Unset, it grows with the budget, or is 20 for CMA-ES.
-        batch_size: Rows in an evaluation.
-        step_size: The search's first.
-        search: "guided", or "cma" for plain CMA-ES.
-        seed: For the search and its batches.
-        public_data: Texts to send in place of the private ones, labelled by a local model.
-        local_model: The model that is tuned on the private rows to do that.
-        local_steps: Its steps. Unset, as `quzo train` chooses.
-        overwrite: Replace the run in `output_dir`.
-        quiet: Print nothing.
-        calibrate: For classes, fit an affine map of the label scores, which `predict` then applies.
-
-    Example:
-        ```python
-        CBPConfig("vector", budget=200, public_data="reviews.csv")
-        ```
-    """
-
-    output_dir: str | Path
-    budget: int = 600
-    population: int | None = None
-    batch_size: int = 32
-    step_size: float = 1.0
-    search: str = "guided"
-    seed: int = 0
-    public_data: Any = None
-    local_model: str = "HuggingFaceTB/SmolLM2-135M"
-    local_steps: int | None = None
-    overwrite: bool = False
-    quiet: bool = False
-    calibrate: bool = True
-
-    def __post_init__(self) -> None:
-        for name, least in {
-            "budget": 0,
-            "population": SMALLEST_POPULATION,
-            "batch_size": 1,
-            "step_size": 1e-6,
-            "seed": 0,
-        }.items():
-            value = getattr(self, name)
-            if (name, value) != ("population", None) and not least <= value < math.inf:
-                raise QuZOError(f"{name} must be {least} or more, not {value}.")
-        if self.search not in ("guided", "cma"):
-            raise QuZOError(f"search must be guided or cma, not {self.search!r}.")
+RESULTS_VERSION = 2
+_BOTH_WAYS = "Give --public_data, a file of texts like yours that are no secret, or --send_texts to send your own."
 
 
 class CBPTuner:
     """Searches for the vector that suits a user's task.
 
     Args:
-        backend: A `BlackBoxClient` or a `Provider`. A dry run needs none.
+        backend: A `BlackBoxClient`, or a `Provider` in this process. A dry run needs none.
         config: The search's settings.
 
     Example:
@@ -100,114 +49,158 @@ class CBPTuner:
     """
 
     def __init__(self, backend: Backend | None, config: CBPConfig) -> None:
-        self.backend, self.config = backend, config
-        self.folder, self.console = Path(config.output_dir).expanduser(), Console(config.quiet)
-
-    def dry_run(self, data: Source, **task_options: Any) -> list[Any]:
-        """Show and return every input that tuning could send. Nothing is sent or written."""
-        _, examples = self._read(data, task_options)
-        inputs = [as_input(example, Limits()) for example in examples]
-        kind = "private" if self.config.public_data is None else "public"
-        self.console.say(
-            f"Tuning would send trial vectors, and batches of these {len(inputs):,} {kind} inputs. It sends no label."
-        )
-        for item in inputs:
-            self.console.say(json.dumps(item, ensure_ascii=False))
-        return inputs
+        self.backend = backend
+        self.config = config
+        self._folder = VectorFolder(config.output_dir)
+        self._console = Console(config.quiet)
 
     def tune(self, data: Source, **task_options: Any) -> dict[str, Any]:
-        """Save a vector and return the results. `task_options` are those of `TaskOptions`. Call it again to resume."""
-        for name in (RESULTS_FILE, VECTOR_FILE, AUDIT_FILE, JOURNAL_FILE):
-            refuse_inputs(self.folder / name, data, self.config.public_data)
-        with locked(self.folder):
-            recover(self.folder)
-            return self._tune(*self._read(data, task_options))
+        """Save a vector, and return what results.json holds. The same call resumes an interrupted search.
 
-    def _tune(self, private: Data, examples: list[Example]) -> dict[str, Any]:
-        config = self.config
+        Args:
+            data: The private rows: a file, a `Dataset`, a DataFrame or a list of dicts.
+            task_options: Fields of `TaskOptions`, such as `template` or `label_column`.
+        """
         if self.backend is None:
             raise QuZOError("Tuning needs a server, or a Provider in this process.")
-        self._claim_folder(private, examples, self.backend.info()["fingerprint"])
-        requests = Requests(self.backend, self.folder / JOURNAL_FILE)
-        results: dict[str, Any] = {"version": RESULTS_VERSION, "evaluations": 0, "kept": "z0"}
-        vector, calibration = requests.info["z0"], None
-        if config.budget >= SMALLEST_POPULATION + 2:
-            if config.public_data is not None:
-                settings = {"seed": config.seed} | ({"max_steps": config.local_steps} if config.local_steps else {})
-                local = (config.local_model, self.folder / LOCAL_FOLDER, settings, self.console)
-                examples = public.labelled_locally(examples, private, *local)
-            classes = isinstance(private.task, Classification)
-            vector, calibration, found = self._search_and_choose(requests, examples, classes)
-            results |= found
-        with writing_folder(self.folder, lambda _: [self.folder / RUN_FILE, self.folder / JOURNAL_FILE]) as draft:
-            save_task(private.task, draft)
-            save_vector(draft, vector, requests.info["fingerprint"], calibration)
-            write_json(draft / RESULTS_FILE, results | {"public_data": config.public_data is not None})
-        self.console.say(f"{verdict(results)} The vector is in {self.folder}")
+        options = _task_options(task_options)
+        with locked(self._folder.path):
+            recover(self._folder.path)
+            self._folder.refuse_users_files(data, self.config.public_data)
+            private = self._read(data, options)
+            requests = Requests(self.backend, self._folder.journal)
+            if self.config.budget < MIN_BUDGET:
+                self._claim_folder(requests, private, None)
+                outcome = Outcome(requests.info["z0"], None, {"evaluations": 0, "kept": "z0"})
+            else:
+                outcome = self._search(requests, private, options)
+            counts = private.summary() | {"truncated": len(requests.truncated)}
+            results = {"version": RESULTS_VERSION, **outcome.results, "data": counts}
+            fingerprint = requests.info["fingerprint"]
+            self._folder.finish(private.task, outcome.vector, outcome.calibration, fingerprint, results)
+        if requests.truncated:
+            limit = f"the server's {requests.limits.tokens:,} tokens"
+            self._console.say(f"Truncated {len(requests.truncated):,} rows to {limit}, so the search left them out")
+        self._console.say(f"{report.describe(results)}\nThe vector is in {self._folder.path}")
         return results
 
-    def _read(self, source: Source, options: dict[str, Any]) -> tuple[Data, list[Example]]:
-        """The private rows, and the examples that may be sent."""
-        task_options = take_task_options(options)
-        table = read_splits(source, encoding=task_options.encoding)[0]
-        if options:
-            raise QuZOError(f"There is no option {listed(options)} for a task.")
-        data = Data(infer_task(table, task_options), len(table.rows))
-        data.train = data.examples_of(table)
-        check_has_candidates(data.train)
-        for line in [
-            f"Template  {data.task.template!r}",
-            *losses(data.dropped, 0),
-            *(f"Note      {n}" for n in data.notes),
-        ]:
-            self.console.say(line)
-        source_of_public = self.config.public_data
-        return data, data.train if source_of_public is None else public.public_examples(
-            source_of_public, data, self.console, task_options.encoding
-        )
+    def dry_run(self, data: Source, **task_options: Any) -> list[Input]:
+        """Show and return every input from the user's files that tuning could send. Nothing is sent or written.
 
-    def _claim_folder(self, private: Data, examples: list[Example], fingerprint: str) -> None:
+        Args:
+            data: As for `tune`.
+            task_options: As for `tune`.
+        """
+        options = _task_options(task_options)
+        private = self._read(data, options)
+        shown = {}
+        if self.config.public_data is not None:
+            shown["public"] = self._own_public_texts(private, options)
+        if self.config.send_texts:
+            shown["private"] = private.examples
+        self._console.say("Tuning would send trial vectors, the template and the candidates, and no label.")
+        if not shown:
+            self._console.say("It would send none of your texts, only those that the provider publishes.")
+        inputs = []
+        for kind, examples in shown.items():
+            self._console.say(f"It would send some of these {len(examples):,} {kind} inputs:")
+            for example in examples:
+                inputs.append(as_input(example, Limits()))
+                self._console.say(json.dumps(inputs[-1], ensure_ascii=False))
+        return inputs
+
+    @property
+    def _may_show_private_texts(self) -> bool:
+        """To a `Provider` in this process nothing is sent. Every server counts as outside, on any address."""
+        return self.config.send_texts or getattr(self.backend, "in_process", False)
+
+    def _read(self, data: Source, options: TaskOptions) -> PrivateData:
+        private = read_private(data, options)
+        self._console.say(private.describe())
+        return private
+
+    def _search(self, requests: Requests, private: PrivateData, options: TaskOptions) -> Outcome:
+        config = self.config
+        if len(private.rows) < MIN_ROWS:
+            raise QuZOError("There are too few different rows to hold some out. Add rows.")
+        batch_size = min(config.batch_size, requests.limits.inputs)
+        usual_population = guided_population(config.budget, batch_size) if config.search == "guided" else CMA_POPULATION
+        population = config.population or usual_population
+        texts = self._public_texts(requests, private, options, rows_wanted(config.budget, batch_size, population))
+        self._claim_folder(requests, private, texts)
+        schedule = schedule_for(len(texts or private.rows), config.budget, batch_size, population, config.seed)
+
+        results: dict[str, Any] = {"evaluations": schedule.evaluations, "public_data": texts is not None}
+        if texts is None:
+            self._console.say("Texts     The provider's model reads your own texts, and none of your labels.")
+            rows = _labelled(private.examples, report.PRIVATE_LABELS)
+            scored = rows.take(schedule.scored)
+        else:
+            self._console.say(f"Texts     The search is on {len(texts):,} public texts, and on none of yours.")
+            local = label_locally(texts, private, config, self._folder.local_model, self._console)
+            results["local_model"] = local.metrics
+            rows = Rows(texts, local.targets, report.LOCAL_MODEL)
+            scored = self._rows_to_score(rows.take(schedule.scored), local.held_out)
+        outcome = Stages(requests, config, schedule, rows, scored, private.has_classes).run(self._console)
+        return outcome._replace(results=results | outcome.results)
+
+    def _public_texts(
+        self, requests: Requests, private: PrivateData, options: TaskOptions, wanted: int
+    ) -> list[Example] | None:
+        """Those to search on, or None where that is the private rows themselves."""
+        if self.config.public_data is not None:
+            return public.choose_near(self._own_public_texts(private, options), private, wanted, self.config.seed)
+        if self.config.send_texts:
+            return None
+        pool = requests.backend.public_texts()
+        examples = self._not_private(public.examples_from_pool(pool, private.task), private)
+        chosen = public.choose_from_pool(examples, private, wanted, self.config.seed)
+        if len(chosen) >= MIN_ROWS:
+            return chosen
+        if self._may_show_private_texts:
+            return None
+        cause = "too few texts that fit your task and are not your own" if pool else "no texts to search on"
+        raise QuZOError(f"Your texts stay on this machine, and the provider publishes {cause}. {_BOTH_WAYS}")
+
+    def _own_public_texts(self, private: PrivateData, options: TaskOptions) -> list[Example]:
+        examples = public.examples_from_file(self.config.public_data, private.task, options.encoding)
+        examples = self._not_private(examples, private)
+        if len(examples) < MIN_ROWS:
+            raise QuZOError(
+                f"--public_data has too few rows that are not private and fit {listed(private.task.input_columns)}. "
+                "Give other public texts, or --send_texts in its place."
+            )
+        return examples
+
+    def _not_private(self, examples: list[Example], private: PrivateData) -> list[Example]:
+        kept = public.without_private(examples, private)
+        if len(kept) < len(examples):
+            self._console.say(f"Left out  {len(examples) - len(kept):,} public rows that are also private ones")
+        return without_repeats(kept)
+
+    def _rows_to_score(self, public_rows: Rows, private_rows: list[Example]) -> Rows:
+        """With the user's labels where that is allowed, or else with a public file's, or else the local model's."""
+        if self._may_show_private_texts:
+            count = min(len(private_rows), len(public_rows.examples))
+            return _labelled(random.Random(self.config.seed).sample(private_rows, count), report.PRIVATE_LABELS)
+        with_labels = [example for example in public_rows.examples if example.gold is not None]
+        if len(with_labels) > len(public_rows.examples) / 2:
+            return _labelled(with_labels, report.PUBLIC_LABELS)
+        return public_rows
+
+    def _claim_folder(self, requests: Requests, private: PrivateData, texts: list[Example] | None) -> None:
         settings = asdict(replace(self.config, output_dir="", public_data=None, overwrite=False, quiet=False))
-        digest = hashlib.sha256(repr((settings, private.train, examples, fingerprint)).encode()).hexdigest()
-        record, run = {"version": RESULTS_VERSION, "identity": digest}, self.folder / RUN_FILE
-        if run.exists() and run.read_text(encoding="utf-8").count(digest):
-            return self.console.say(f"Resuming  the run in {self.folder}")
-        if not self.config.overwrite and any(
-            (self.folder / name).exists() for name in (RUN_FILE, VECTOR_FILE, RESULTS_FILE)
-        ):
-            held = "an unfinished run with other data, settings or server" if run.exists() else "a finished run"
-            raise QuZOError(f"{self.folder} holds {held}. Give another --output_dir, or add --overwrite.")
-        if (local := self.folder / LOCAL_FOLDER).exists() and self.config.public_data is not None:
-            RunFolder(local, self.config.local_model, overwrite=True).discard()
-        return write_json(run, record)
+        identity = repr((settings, private.examples, texts, requests.info["fingerprint"]))
+        if self._folder.claim(hashlib.sha256(identity.encode()).hexdigest(), self.config.overwrite):
+            self._console.say(f"Resuming  the run in {self._folder.path}")
 
-    def _search_and_choose(
-        self, requests: Requests, examples: list[Example], classes: bool
-    ) -> tuple[Vector, Calibration | None, dict[str, Any]]:
-        config, z0, size = self.config, requests.info["z0"], min(self.config.batch_size, requests.limits.inputs)
-        if len(examples) < 2:
-            raise QuZOError("There are too few rows to hold some out. Add rows.")
-        guided, calibrate = config.search == "guided", classes and config.calibrate
-        population = config.population or (guided_population(config.budget, size) if guided else CMA_POPULATION)
-        schedule = schedule_for(len(examples), config.budget, size, population, config.seed)
-        golds, counts = np.array([e.gold for e in examples]), Counter(e.gold for e in examples)
-        weights = np.array([1 / counts[gold] if classes else 1.0 for gold in golds])
-        search = Search(z0, config.step_size, schedule.population, config.seed, guided, calibrate)
-        with self.console.bar("Searching", schedule.evaluations, "evaluation") as bar:
 
-            def evaluate(vectors: list[Vector], rows: list[int]) -> np.ndarray:
-                scores = requests.scores_under(vectors, [examples[row] for row in rows])
-                bar.update(len(vectors) * math.ceil(len(rows) / size))
-                return scores
+def _task_options(given: dict[str, Any]) -> TaskOptions:
+    options = take_task_options(given)
+    if given:
+        raise QuZOError(f"There is no option {listed(given)} for a task.")
+    return options
 
-            for rows in schedule.batches:
-                loss = search.tell(evaluate(search.ask(), rows), golds[rows], weights[rows], rows)
-                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-            at_z0, at_best = evaluate([z0, search.best_guess], schedule.checked)
-        judge = Judge(golds[schedule.checked], weights[schedule.checked], schedule.held_out, classes)
-        untuned, tuned = map(judge.calibrated if calibrate else judge.plain, (at_z0, at_best))
-        found = {"evaluations": schedule.evaluations, "metric": judge.metric, "before": judge.plain(at_z0).metrics}
-        found |= ({"calibrated": untuned.metrics} if calibrate else {}) | {"after": tuned.metrics}
-        if judge.merit(tuned) > judge.merit(untuned):
-            return search.best_guess, tuned.calibration, found | {"kept": "tuned"}
-        return z0, untuned.calibration, found | {"kept": "z0"}
+
+def _labelled(examples: list[Example], origin: str) -> Rows:
+    return Rows(examples, label_targets(examples), origin)

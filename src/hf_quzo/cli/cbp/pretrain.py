@@ -18,6 +18,9 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--recipes", metavar="DIR", help="holds NAME.yaml, with its task's options, for data called NAME"
     )
+    parser.add_argument(
+        "--public_data", nargs="+", metavar="FILE", help="publish these texts, for users who send none of their own"
+    )
     parser.add_argument("--output_dir", required=True, metavar="DIR", help="for the generator")
     flags.add_encoding(parser)
     parser.add_argument("--weights", metavar="TYPE", help=f"{flags.WEIGHTS} (int8)")
@@ -32,13 +35,15 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: dict[str, Any]) -> None:
     recipes = arguments.pop("recipes", None)
     given = {"encoding": arguments.pop("encoding")} if "encoding" in arguments else {}
-    tasks = [(source, replace(_recipe(recipes, source), **given)) for source in arguments.pop("data")]
-    blackbox.pretrain(data=tasks, **arguments)
+    for name in ("data", "public_data"):
+        arguments[name] = [(source, replace(_recipe(recipes, source), **given)) for source in arguments.get(name, ())]
+    blackbox.pretrain(**arguments)
 
 
 def _recipe(folder: str | None, source: str) -> TaskOptions:
     files = {path.stem: path for path in Path(folder).iterdir() if path.suffix == ".yaml"} if folder else {}
-    if (recipe := files.get(Path(source).stem)) is None:
+    recipe = files.get(Path(source).stem)
+    if recipe is None:
         return TaskOptions()
     parser = Parser(prog="quzo cbp pretrain")
     parser.add_argument("--config")

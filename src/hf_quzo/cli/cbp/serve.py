@@ -13,7 +13,8 @@ def add_arguments(parser: Parser) -> None:
     parser.epilog = "Users must send the token in QUZO_API_TOKEN."
     parser.add_argument("--generator", required=True, metavar="DIR", help="a folder from `quzo cbp pretrain`")
     parser.add_argument("--model", metavar="ID", help="where the generator's model is, if it has moved")
-    parser.add_argument("--host", help="the address to listen on (127.0.0.1)")
+    parser.add_argument("--public_data", nargs="+", metavar="FILE", help="publish these texts, not the generator's")
+    parser.add_argument("--host", help="the address to listen on; any but this machine's own needs TLS (127.0.0.1)")
     parser.add_argument("--port", type=int, metavar="N", help="(8000)")
     parser.add_argument("--tls_cert", metavar="PEM", help="serve HTTPS with this certificate")
     parser.add_argument("--tls_key", metavar="PEM", help="and this key")

@@ -1,0 +1,11 @@
+from .protocol import Limits as Limits
+from .provider.generator import DeepPromptGenerator as DeepPromptGenerator
+from .provider.generator import PromptGenerator as PromptGenerator
+from .provider.pretraining import pretrain as pretrain
+from .provider.provider import Provider as Provider
+from .server.serving import create_app as create_app
+from .server.serving import serve as serve
+from .user.client import BlackBoxClient as BlackBoxClient
+from .user.config import CBPConfig as CBPConfig
+from .user.prediction import predict as predict
+from .user.tuner import CBPTuner as CBPTuner
