@@ -93,6 +93,13 @@ def test_a_disk_that_fills_at_the_end_spares_the_old_model(failing, monkeypatch,
     assert not Path("plain").exists()
 
 
+def test_a_run_does_not_write_among_its_documents():
+    Path("notes").mkdir()
+    Path("notes/shop.md").write_text("# Shop\n\nThe shop opens at nine.")
+    with pytest.raises(QuZOError, match="holds the documents"):
+        train(data="notes", folder="notes")
+
+
 def test_a_second_run_on_one_folder_is_refused():
     with storage.locked("next"), ThreadPoolExecutor(1) as other:
         for attempt in (lambda: train(folder="next"), trainer_for("next", save_strategy="steps").train):
@@ -108,6 +115,7 @@ def test_a_second_run_on_one_folder_is_refused():
         ("~/data/train.csv", "data/train.csv"),
         ("data", "data/train.csv"),
         ("data", "out/config.json"),
+        (["data/train.csv", "data/train.csv"], "data/train.csv"),
     ],
 )
 def test_an_output_that_is_an_input_is_refused(command, data, output):

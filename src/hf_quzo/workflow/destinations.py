@@ -9,18 +9,18 @@ from hf_quzo.digests import file_digest, json_digest
 from hf_quzo.errors import QuZOError
 from hf_quzo.repositories import BASE_RECORD
 from hf_quzo.storage import refuse_inputs
-from hf_quzo.tasks.files.sources import split_files
+from hf_quzo.tasks.files.sources import documents_in, paths_in, split_files
 from hf_quzo.workflow.output import RUN_FILES, WEIGHTS_FILES
 
 _VECTOR_FILE = "vector.json"
 
 
 def check_destination(output: str | Path, *inputs: object, overwrite: bool) -> None:
-    """An input that is a folder stands for the files that are read from it: a model's own, or a data set's splits."""
+    """An input that is a folder stands for the files that are read from it: a model's own, splits or documents."""
     path = Path(output).expanduser()
     if path.is_dir():
         raise QuZOError(f"{output} is a folder. Give a file as --output.")
-    sources = [Path(source).expanduser() for source in inputs if isinstance(source, str | Path)]
+    sources = [path for source in inputs for path in paths_in(source)]
     refuse_inputs(output, *sources, *(file for source in sources if source.is_dir() for file in _files_read(source)))
     if path.is_file() and path.stat().st_size and not overwrite and not _is_as_we_left_it(path):
         raise QuZOError(
@@ -47,4 +47,4 @@ def _note_for(path: Path) -> Path:
 def _files_read(folder: Path) -> list[Path]:
     if any((folder / name).exists() for name in (*WEIGHTS_FILES, _VECTOR_FILE)):
         return [folder / name for name in (*RUN_FILES, *WEIGHTS_FILES, BASE_RECORD, _VECTOR_FILE)]
-    return [path for split in split_files(folder) for path in split]
+    return [path for split in split_files(folder) for path in split] + documents_in(folder)

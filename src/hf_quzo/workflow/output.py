@@ -26,6 +26,7 @@ from hf_quzo.repositories import (
     outdated_weights,
 )
 from hf_quzo.storage import files_in, refuse_inputs, write_json, writing_folder
+from hf_quzo.tasks.files.sources import documents_in, paths_in
 
 RESULTS_FILE = "results.json"
 PLOT_FILE = "report.png"
@@ -61,7 +62,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.overwrite = overwrite
         self.record: dict[str, Any] = {}  # what an interrupted run needs besides its checkpoint
-        self._inputs = {Path(name).expanduser().resolve() for name in inputs if isinstance(name, str | Path)}
+        self._inputs = {path.resolve() for source in inputs for path in paths_in(source)}
         if self.path.exists() and not self.path.is_dir():
             raise QuZOError(f"{self.path} is a file. Give a folder as --output_dir.")
         self._refuse_to_write_over(model)
@@ -131,6 +132,8 @@ class RunFolder:
         return checkpoints_in(self.path)
 
     def _refuse_to_write_over(self, model: str) -> None:
+        if self.path.resolve() in self._inputs and documents_in(self.path):
+            raise QuZOError(f"{self.path} holds the documents to learn. Give a new folder as --output_dir.")
         base = base_of(model)[0] if Path(model).is_dir() else None
         for place in (self.path, self.path / SET_ASIDE_FOLDER, *self._checkpoints()):
             refuse_inputs(place, model, base)

@@ -43,7 +43,8 @@ def train(
 
     Args:
         model: A Hub id, a folder, a `.gguf` file or `owner/repo:Q4_K_M`.
-        data: A file, a folder of splits, a Hub id, a `Dataset`, a DataFrame or a list of dicts.
+        data: A file, a folder of splits or of Markdown and text documents, a list of those, a Hub id, a `Dataset`, a
+            DataFrame or a list of dicts.
         output_dir: For the model, results.json and report.png.
         eval_data: The rows to score on. Unset, the validation split, or else a tenth of `data`.
         task_file: The task that was saved with another model, in place of inferring one.
@@ -112,6 +113,8 @@ def _identity(job: "Job", max_minutes: float | None) -> dict[str, Any]:
 
 def _digest(data: Data) -> str:
     digest = hashlib.sha256()
+    for passage in data.passages:
+        digest.update(repr(passage).encode())
     for example in (*data.train, None, *data.held_out):
         digest.update(repr(example).encode())
         if example and (hidden := example.chat or example.target):

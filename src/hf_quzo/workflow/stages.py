@@ -28,6 +28,7 @@ from hf_quzo.workflow.memory import peak_memory_bytes
 from hf_quzo.workflow.output import PLOT_FILE, REPLIES_FILE, RESULTS_FILE, SET_ASIDE_FOLDER, RunFolder
 from hf_quzo.workflow.plot import plot_run
 from hf_quzo.workflow.progress import ProgressBar, TimeLimit
+from hf_quzo.workflow.questions import write_questions
 from hf_quzo.workflow.replies import collect_replies, replies_document, report_replies
 from hf_quzo.workflow.report import findings, rows_note, score_table
 
@@ -48,6 +49,7 @@ class _Baseline:
 @without_library_bars()
 def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Console) -> dict[str, Any]:
     """Leaves the finished run in the folder, and returns what its results.json holds."""
+    write_questions(job, folder, console)
     seconds = math.inf if max_minutes is None else 60 * max_minutes
     must_time_steps = max_minutes is not None and "steps" not in folder.record
     step_seconds = job.seconds_per_step(seconds / 10) if must_time_steps else 0.0
