@@ -59,9 +59,10 @@ def as_nested(value: Any) -> Any:
         text = f"[{', '.join(re.findall(_ITEM, value))}]" if _ARRAY.fullmatch(value) else value
         for parse in (json.loads, ast.literal_eval):
             try:
-                return value if is_too_deep(nested := parse(text)) else nested
+                nested = parse(text)
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
+            return value if is_too_deep(nested) else nested
     return value
 
 
@@ -70,7 +71,8 @@ def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
         inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [item for items in inner for item in items]):
+        level = [item for items in inner for item in items]
+        if not level:
             return False
     return True
 

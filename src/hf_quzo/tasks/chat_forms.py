@@ -218,7 +218,7 @@ def _call(call: Any, number: int) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise Malformed(f"message {number} has a tool call without a function's name")
-    arguments = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {})
+    arguments: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     if isinstance(arguments, str):  # OpenAI writes them as text
         arguments = as_nested(arguments.strip())
     if not isinstance(arguments, dict):

@@ -92,10 +92,14 @@ class Column:
         if any(isinstance(cell, list) and len(cell) > 1 for cell in map(as_nested, self.cells)):
             return True
         sets = {tuple(map(label_key, split_labels(cell))) for cell in self.cells}
-        joined, alone = [labels for labels in sets if len(labels) > 1], {s[0] for s in sets if len(s) == 1}
+        joined = [labels for labels in sets if len(labels) > 1]
+        alone = {labels[0] for labels in sets if len(labels) == 1}
         moves = {labels[0] for labels in joined} & {labels[-1] for labels in joined}
-        is_plural = self.is_named(_words("labels tags topics categories"))
-        return any((any if is_plural else all)(map(alone.__contains__, labels)) for labels in joined) or len(moves) > 1
+        if len(moves) > 1:
+            return True
+        if self.is_named(_words("labels tags topics categories")):
+            return any(not alone.isdisjoint(labels) for labels in joined)
+        return any(map(alone.issuperset, joined))
 
     @property
     def is_conversation(self) -> bool:
@@ -143,7 +147,9 @@ def find_choice_columns(columns: list[Column], rows: list[dict[str, Any]]) -> li
             families[stem][int(suffix) if suffix.isdigit() else ord(suffix) - ord("a")] = column.name
     for stem, family in families.items():
         is_sequence = min(family) <= 1 and max(family) - min(family) == len(family) - 1
-        if is_sequence and (len(family) >= 2 if stem in _OPTION_STEMS else len(family) >= 3 and not stem):
+        is_named = stem in _OPTION_STEMS and len(family) >= 2
+        is_lettered = not stem and len(family) >= 3
+        if is_sequence and (is_named or is_lettered):
             return [family[position] for position in sorted(family)]
     return []
 
@@ -160,13 +166,17 @@ def rank_label_columns(columns: list[Column]) -> list[Column]:
             return 4 if is_sure or column.is_categorical else 1
         if not column.is_categorical or column.is_named(_BOOKKEEPING_NAMES | INPUT_NAMES):
             return 0
-        return 3 if column.is_named(CATEGORY_NAMES) else 2 if column.is_named(_WEAK_LABEL_NAMES) else 1
+        if column.is_named(CATEGORY_NAMES):
+            return 3
+        return 2 if column.is_named(_WEAK_LABEL_NAMES) else 1
 
     filled = [column for column in columns if column.cells]
     ranked = sorted(filter(rank, reversed(filled)), key=lambda column: (-rank(column), not column.is_categorical))
     verbal = [column for column in filled if column.is_verbal and not column.is_named(_BOOKKEEPING_NAMES)]
     amounts = [column for column in filled[-1:] if column.is_quantity and not column.is_named(_BOOKKEEPING_NAMES)]
-    return ranked or (verbal[1:] if len(verbal) == 2 else amounts)
+    if ranked:
+        return ranked
+    return verbal[1:] if len(verbal) == 2 else amounts
 
 
 def find_input_columns(columns: list[Column], rows: list[dict[str, Any]]) -> list[Column]:

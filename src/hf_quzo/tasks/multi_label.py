@@ -33,7 +33,8 @@ class MultiLabel(Task):
         if not labelled:
             return Example(self._prompt(row))
         cell = lookup(row, self.label_column)
-        keys = set(map(label_key, items := split_labels(cell)))
+        items = split_labels(cell)
+        keys = set(map(label_key, items))
         if self.multi_hot and items:
             if len(items) != len(self.labels) or keys - {"0", "1"}:
                 raise UnusableRow(f"labels that are not {len(self.labels)} zeros and ones")
@@ -43,11 +44,8 @@ class MultiLabel(Task):
         if unknown := keys - self._indices.keys():
             raise UnusableRow(UNKNOWN_LABEL, min(unknown)[:40])
         target = tuple(sorted(map(self._indices.__getitem__, keys)))
-        return Example(
-            self._prompt(row),
-            references=(json.dumps([self.label_words[i] for i in target], ensure_ascii=False),),
-            target=target,
-        )
+        words = json.dumps([self.label_words[index] for index in target], ensure_ascii=False)
+        return Example(self._prompt(row), references=(words,), target=target)
 
     def label(self, row: Row, prediction: tuple[int, ...]) -> Any:
         if self.multi_hot:

@@ -40,7 +40,8 @@ class MultipleChoice(Task):
         return list(dict.fromkeys([*super().input_columns, *self.choice_columns]))
 
     def example(self, row: Row, *, labelled: bool = True) -> Example:
-        prompt, options = self._prompt(row), read_options(row, self.choice_columns)
+        prompt = self._prompt(row)
+        options = read_options(row, self.choice_columns)
         if len(options) < 2:
             raise UnusableRow("fewer than two options")
         texts = tuple(option.text for option in options)

@@ -34,7 +34,8 @@ def hold_out(examples: list[Example]) -> tuple[list[Example], list[Example]]:
             held.update(group)
             left[gold] -= 1
     held = held or set(max(groups, key=lambda group: left[examples[group[0]].gold]))
-    return [e for i, e in enumerate(examples) if i not in held], [examples[i] for i in sorted(held)]
+    train = [example for index, example in enumerate(examples) if index not in held]
+    return train, [examples[index] for index in sorted(held)]
 
 
 def take_shots(examples: list[Example], shots: int, *, per_class: bool = True, seed: int = 0) -> list[Example]:

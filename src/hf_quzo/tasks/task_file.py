@@ -45,7 +45,8 @@ def load_task(path: str | Path) -> Task:
 def task_from_json(text: str | bytes, name: str) -> Task:
     try:
         fields = dict(json.loads(text))
-        if (version := fields.pop("version")) not in range(1, _VERSION + 1):
+        version = fields.pop("version")
+        if version not in range(1, _VERSION + 1):
             raise QuZOError(
                 f"{name} has version {version}, but this hf_quzo reads up to version {_VERSION}. Upgrade it."
             )

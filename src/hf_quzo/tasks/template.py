@@ -51,7 +51,9 @@ def render(template: str, row: Row) -> Prompt:
 @lru_cache(maxsize=64)
 def parse(template: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The fixed texts, and the names of the columns between them."""
-    fixed, fields, end = [""], [], 0
+    fixed = [""]
+    fields = []
+    end = 0
     for match in _SYNTAX.finditer(template):
         fixed[-1] += template[end : match.start()]
         end = match.end()

@@ -29,6 +29,9 @@ from hf_quzo.training.trl_rows import PairMender, RowMender, rows_to_read
 class QuZOSFTConfig(QuZOConfig, SFTConfig):
     """`SFTConfig` with the fields and the defaults of `QuZOConfig`.
 
+    Args:
+        max_length: The most tokens a row. Unset, the model's context.
+
     Example:
         ```python
         args = QuZOSFTConfig("out", weights="int4", max_length=512)
@@ -42,6 +45,9 @@ class QuZOSFTConfig(QuZOConfig, SFTConfig):
 @dataclass
 class QuZODPOConfig(QuZOConfig, DPOConfig):
     """`DPOConfig` with the fields and the defaults of `QuZOConfig`.
+
+    Args:
+        max_length: The most tokens a row. Unset, the model's context.
 
     Example:
         ```python
@@ -144,7 +150,11 @@ def _undo_earlier_trainer(model: nn.Module) -> None:
 
 
 class QuZOSFTTrainer(SFTTrainer, _TRLTrainer):
-    """Takes what `SFTTrainer` takes.
+    """`SFTTrainer` with forward passes only. No row is cut: a long chat or text is split, and others are left out.
+
+    Args:
+        args: `SFTTrainer`'s arguments by position. Its `args` is a `QuZOSFTConfig`, or is converted to one.
+        kwargs: `SFTTrainer`'s arguments by name.
 
     Example:
         ```python
@@ -181,7 +191,11 @@ class QuZOSFTTrainer(SFTTrainer, _TRLTrainer):
 
 
 class QuZODPOTrainer(DPOTrainer, _TRLTrainer):
-    """Takes what `DPOTrainer` takes. The reference is the quantized model as it was before training.
+    """`DPOTrainer` with forward passes only. The reference is the quantized model as it was before training.
+
+    Args:
+        args: `DPOTrainer`'s arguments by position. Its `args` is a `QuZODPOConfig`, or is converted to one.
+        kwargs: `DPOTrainer`'s arguments by name.
 
     Example:
         ```python

@@ -152,7 +152,8 @@ class Job:
             return config.max_steps
         if self._counts_epochs:
             return math.ceil(config.num_train_epochs * epoch)
-        if (estimator := estimator or self.likely_estimator()) != "probe":
+        estimator = estimator or self.likely_estimator()
+        if estimator != "probe":
             by_row = estimator == "qrge2" and not (self.peft or config.target_modules or config.pending_rank == 0)
             return 500 if by_row else 1_000  # they learn one number a row, or one a step
         if self.data.passages:  # a fact has only a few rows, and must be met many times
@@ -318,9 +319,11 @@ def _plan_for_documents(data: Data, tokenizer: Any, config: Any) -> None:
 
 def make_config(settings: dict[str, Any]) -> QuZOConfig:
     names = [option.name for option in fields(QuZOConfig) if option.init]
-    for name in settings.keys() - names:
-        nearest = difflib.get_close_matches(name, names, 1)
-        raise QuZOError(f"There is no option {name!r}." + "".join(f" Did you mean {near!r}?" for near in nearest))
+    unknown = sorted(settings.keys() - names)
+    if unknown:
+        nearest = difflib.get_close_matches(unknown[0], names, 1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise QuZOError(f"There is no option {unknown[0]!r}.{hint}")
     for name in ("max_steps", "num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps"):
         if not settings.get(name, 1) > 0:
             raise QuZOError(f"{name} must be above 0, not {settings[name]}.")

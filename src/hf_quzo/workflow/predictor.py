@@ -61,7 +61,14 @@ class Predictor:
     def from_pretrained(
         cls, model: str | Path, *, task: Task | None = None, batch_size: int | None = None, **loading: Any
     ) -> "Predictor":
-        """Open a folder, a Hub id or a GGUF file from `quzo train`. `loading` goes to `load_model`."""
+        """Open a folder, a Hub id or a GGUF file from `quzo train`.
+
+        Args:
+            model: Its name or path.
+            task: How to prompt it. Unset, the task that was saved with it.
+            batch_size: Rows at a time. Unset, as in training.
+            loading: Arguments for `load_model`.
+        """
         name = model_name(model)
         task = task or task_for(name)
         batch_size = choose_batch_size(name, batch_size)

@@ -43,7 +43,8 @@ def read(path: Path, expected: Sequence[str], encoding: str | None = None) -> Ta
 
 
 def write(table: Table, path: Path) -> None:
-    style, lines = table.style, list[str]()
+    style = table.style
+    lines: list[str] = []
     # The writer quotes only the line breaks that its own line end has.
     writer = csv.writer(SimpleNamespace(write=lines.append), delimiter=style.delimiter, lineterminator="\r\n")
     forms = {column: cell_text if column in table.typed_columns else _never_a_formula for column in table.columns}
@@ -94,7 +95,9 @@ def _parse(text: str, delimiter: str, name: str) -> list[Line]:
 def _lines(text: str, delimiter: str, name: str, quoting: Any) -> list[Line]:
     is_spaced = f'{delimiter} "' in text and f'{delimiter}"' not in text  # a, "b, c"
     lines: list[Line] = []
-    number, row_start, cell_count = 1, 0, 0
+    number = 1
+    row_start = 0
+    cell_count = 0
 
     def source() -> Iterator[str]:
         nonlocal row_start
@@ -108,7 +111,8 @@ def _lines(text: str, delimiter: str, name: str, quoting: Any) -> list[Line]:
     try:
         for cells in reader:
             lines.append((number, cells))
-            number, cell_count = reader.line_num + 1, cell_count + len(cells)
+            number = reader.line_num + 1
+            cell_count += len(cells)
             check_size(name, rows=len(lines) - 1, columns=len(cells), cells=cell_count)
     except csv.Error as error:
         cause = (

@@ -49,7 +49,8 @@ def read_table(path: str | Path, expected: Sequence[str] = (), encoding: str | N
 def write_table(table: Table, path: str | Path) -> None:
     """Write in the format of the path's extension: as the table was saved, if it came in that format."""
     path = Path(path).expanduser()
-    kind, style = format_of(path), table.style
+    kind = format_of(path)
+    style = table.style
     read_as = FORMATS.get(suffix_of(Path(table.name)))  # Excel's "Unicode text" is a .txt with tabs
     if kind != style.format and not (kind == read_as and _module(kind) is _module(style.format)):
         style = Style(kind, delimiter="\t" if kind == "tsv" else ",")

@@ -67,7 +67,8 @@ def _lines(sheet: Any, name: str) -> list[Line]:
     count = size = 0
     for number, row in enumerate(sheet.iter_rows(), 1):
         cells = [_value(cell) for cell in row]
-        count, size = count + len(cells), size + sum(len(cell) for cell in cells if isinstance(cell, str))
+        count += len(cells)
+        size += sum(len(cell) for cell in cells if isinstance(cell, str))
         while cells and cells[-1] is None:
             cells.pop()
         rows = number - 1 if cells or number > _LAST_ROW else 0

@@ -25,7 +25,8 @@ def table_from_grid(name: str, grid: list[Line], style: Style, expected: Sequenc
     if not lines:
         return Table(name, [], [], style)
     start = _header_index(lines, expected)
-    header, body = lines[start][1], lines[start + 1 :]
+    header = lines[start][1]
+    body = lines[start + 1 :]
     check_size(name, rows=len(body), columns=len(header))
     data = [line for line in body if not _repeats(line[1], header)]
     if has_header := _names_all(header, expected) or not _is_data(header, data):

@@ -29,7 +29,8 @@ def _check_unpacked_size(path: Path) -> None:
     meta = pq.read_metadata(path)
     check_size(path.name, rows=meta.num_rows, columns=meta.num_columns)
     chunks = [meta.row_group(g).column(c) for g in range(meta.num_row_groups) for c in range(meta.num_columns)]
-    size, cells = sum(chunk.total_uncompressed_size for chunk in chunks), sum(chunk.num_values for chunk in chunks)
+    size = sum(chunk.total_uncompressed_size for chunk in chunks)
+    cells = sum(chunk.num_values for chunk in chunks)
     check_size(path.name, size=size, cells=cells)
     with pq.ParquetFile(path, read_dictionary=[chunk.path_in_schema for chunk in chunks[: meta.num_columns]]) as file:
         for size in accumulate(sum(map(_unpacked, batch.columns)) for batch in file.iter_batches(batch_size=4096)):

@@ -19,11 +19,14 @@ def read(path: Path, expected: Sequence[str], encoding: str | None = None) -> Ta
     text, encoding = read_text(path, encoding)
     check_size(path.name, cells=sum(map(text.count, ",[{")) // 2)  # each could start a value
     values = list(_values(text, path.name))
-    records, lines = [value for _, value in values], [line for line, value in values if value]
+    records = [value for _, value in values]
+    lines = [line for line, value in values if value]
     style = Style("jsonl", encoding)
     is_one_line_of_jsonl = suffix_of(path) != ".json" and records and isinstance(records[0], dict)
-    if len(records) == 1 and (rows := _split_rows(records[0], path.name)) is not None:
-        records, style = rows, Style("json", encoding, split=True)
+    rows = _split_rows(records[0], path.name) if len(records) == 1 else None
+    if rows is not None:
+        records = rows
+        style = Style("json", encoding, split=True)
     elif len(records) == 1 and not is_one_line_of_jsonl:
         records, container = _unwrap(records[0], path.name)
         style = Style("json", encoding, container=container)
@@ -53,7 +56,11 @@ def cell_text(value: Any) -> str:
 
 def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
     """Each with the line on which it begins."""
-    decoder, end, count, line, counted = json.JSONDecoder(strict=False), 0, 0, 1, 0
+    decoder = json.JSONDecoder(strict=False)
+    end = 0
+    count = 0
+    line = 1
+    counted = 0
     while start := _NEXT_VALUE.search(text, end):
         try:
             value, end = decoder.raw_decode(text, start.start())
@@ -65,7 +72,8 @@ def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
             raise QuZOError(f"{name}, row {count + 1}: a value is too long or too deeply nested. Remove it.") from None
         count += 1
         check_size(name, rows=count)
-        line, counted = line + text.count("\n", counted, start.start()), start.start()
+        line += text.count("\n", counted, start.start())
+        counted = start.start()
         yield line, value
 
 
@@ -73,11 +81,13 @@ def _split_rows(document: Any, name: str) -> list[dict[str, Any]] | None:
     """The rows of pandas' orient="split", or None for any other layout."""
     if not isinstance(document, dict) or document.keys() - {"index"} != {"columns", "data"}:
         return None
-    columns, data = document["columns"], document["data"]
+    columns = document["columns"]
+    data = document["data"]
     if not isinstance(columns, list) or not isinstance(data, list) or not all(isinstance(row, list) for row in data):
         return None
-    for number in (number for number, row in enumerate(data, 1) if len(row) != len(columns)):
-        raise QuZOError(f"{name}, row {number}: there are {len(columns)} columns, and it has not as many cells.")
+    for number, row in enumerate(data, 1):
+        if len(row) != len(columns):
+            raise QuZOError(f"{name}, row {number}: there are {len(columns)} columns, and it has not as many cells.")
     return [dict(zip(map(str, columns), row, strict=True)) for row in data]
 
 

@@ -81,8 +81,9 @@ def table_from_records(name: str, records: list[dict[str, Any]], style: Style = 
     """A table from mappings, whose keys may differ from row to row."""
     columns = list(dict.fromkeys(key for record in records for key in record))
     check_size(name, rows=len(records), columns=len(columns))
-    for number in (number for number, record in enumerate(records, 1) if is_too_deep(record)):
-        raise QuZOError(f"{name}, row {number}: a value is nested past the limit of {MAX_DEPTH} levels. Remove it.")
+    for number, record in enumerate(records, 1):
+        if is_too_deep(record):
+            raise QuZOError(f"{name}, row {number}: a value is nested past the limit of {MAX_DEPTH} levels. Remove it.")
     rows = [record for record in records if record]
     notes = [f"skipped {len(records) - len(rows)} empty rows"] if len(rows) < len(records) else []
     return Table(name, columns, rows, style, notes)

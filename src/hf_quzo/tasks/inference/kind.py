@@ -178,7 +178,7 @@ def _kind_for(table: Table, roles: _Roles, options: TaskOptions, earlier: Task |
     if not is_answer and (is_label or label.length <= 8) and label.has_several_labels:
         return "multi_label"
     is_nested = any(isinstance(cell, list | dict) for cell in label.cells)
-    is_constant = label.distinct == 1 < len(label.cells) and not is_answer  # one class, which is then refused
+    is_constant = label.distinct == 1 and len(label.cells) > 1 and not is_answer  # one class, which is refused
     if is_label or is_constant or (label.is_categorical and not is_nested):
         return "classification"
     return "generation"

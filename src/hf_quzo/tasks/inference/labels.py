@@ -39,22 +39,30 @@ def multi_label_task(
     table: Table, options: TaskOptions, label: Column, template: str, earlier: Task | None, common: dict[str, Any]
 ) -> MultiLabel:
     cells = [lookup(row, label.name) for row in table.rows]
-    kept = (
-        earlier if isinstance(earlier, MultiLabel) and options.task is None and earlier.template == template else None
-    )
+    kept = None
+    if isinstance(earlier, MultiLabel) and options.task is None and earlier.template == template:
+        kept = earlier
     lists = list(filter(None, map(split_labels, cells)))
     items = [item for items in lists for item in items]
-    multi_hot = len({*map(len, lists)}) == 1 < len(lists[0]) and {*map(label_key, items)} <= {"0", "1"}
-    labels = sorted_labels([*(kept.labels if kept else ()), *(range(len(lists[0])) if multi_hot else items)])
+    lengths = set(map(len, lists))
+    multi_hot = len(lengths) == 1 and max(lengths) > 1 and set(map(label_key, items)) <= {"0", "1"}
+    found = range(max(lengths)) if multi_hot else items
+    labels = sorted_labels([*kept.labels, *found] if kept else found)
     names = dict(zip(map(label_key, kept.labels), kept.label_words, strict=True)) if kept else {}
-    joins = (
-        found[0] for cell in cells if isinstance(as_nested(cell), str) and (found := re.search(r"[,;|\n] ?", cell))
-    )
-    separator = next(joins, None if any(isinstance(as_nested(cell), list) for cell in cells) else ", ")
+    separator = _separator(cells)
     words = _words(table, options, label, labels, names)
     return MultiLabel(
         template=template, labels=labels, label_words=words, separator=separator, multi_hot=multi_hot, **common
     )
+
+
+def _separator(cells: list[Any]) -> str | None:
+    """What the first cell with several labels has between them. None where cells are lists."""
+    nested = list(map(as_nested, cells))
+    for cell in nested:
+        if isinstance(cell, str) and (found := re.search(r"[,;|\n] ?", cell)):
+            return found[0]
+    return None if any(isinstance(cell, list) for cell in nested) else ", "
 
 
 def continuing(table: Table, options: TaskOptions, earlier: Classification) -> TaskOptions:

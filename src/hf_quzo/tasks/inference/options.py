@@ -11,7 +11,20 @@ from hf_quzo.tasks.task_file import KINDS
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions:
-    """What the user says about the task. Whatever is None is inferred."""
+    """What the user says about the task. Whatever is None is inferred.
+
+    Args:
+        task: The kind, such as "classification" or "generation".
+        template: The prompt, with each column's name in braces.
+        text_columns: The columns for the prompt, in place of a template.
+        label_column: The column with the answers.
+        label_words: A word for each label: in the labels' sorted order, or by label.
+        choice_columns: One column that lists a row's options, or one column for each.
+        answer_format: How answers name options: "key", "letter", "index", "number" or "text".
+        max_length: The most tokens a row.
+        max_new_tokens: The longest text to generate.
+        encoding: Of text files.
+    """
 
     task: str | None = None
     template: str | None = None
@@ -22,7 +35,7 @@ class TaskOptions:
     answer_format: str | None = None
     max_length: int | None = None
     max_new_tokens: int | None = None
-    encoding: str | None = None  # of text files
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if self.task is not None and self.task not in KINDS:

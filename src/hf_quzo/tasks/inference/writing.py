@@ -63,28 +63,21 @@ def generation_fields(
 
 def corpus_task(table: Table, options: TaskOptions, rows: list[dict[str, Any]]) -> Corpus | None:
     """Unless it is asked for, only where a column called text stands alone, or with nothing that could be a label."""
-    columns = [guess.describe(name, rows) for name in table.columns] if options.task in (None, "text") else []
+    if options.task not in (None, "text"):
+        return None
+    columns = [guess.describe(name, rows) for name in table.columns]
     texts = [column for column in columns if column.words in (("text",), ("content",), ("document",))]
     if options.task == "text":
         named = options.text_columns or ([options.label_column] if options.label_column else [])
-        texts = (
-            [guess.describe(table.column(name), rows) for name in named]
-            or texts
-            or guess.find_input_columns(columns, rows)
-        )
-    elif (
-        options.label_column
-        or options.template
-        or options.text_columns
-        or not all(c in texts or c.is_bookkeeping for c in columns)
-    ):
-        return None
-    if len(texts) != 1:
-        if options.task == "text":
-            raise QuZOError(
-                f"Cannot tell which one column of {table.name} holds the text. Name it with --text_columns."
-            )
-        return None
+        given = [guess.describe(table.column(name), rows) for name in named]
+        texts = given or texts or guess.find_input_columns(columns, rows)
+        if len(texts) != 1:
+            raise QuZOError(f"Cannot tell which column of {table.name} holds the text. Name one with --text_columns.")
+    else:
+        names_columns = options.label_column or options.template or options.text_columns
+        stands_alone = all(column in texts or column.is_bookkeeping for column in columns)
+        if names_columns or not stands_alone or len(texts) != 1:
+            return None
     return Corpus(
         template=placeholder(texts[0]),
         label_column=texts[0].name,
@@ -97,12 +90,11 @@ def corpus_task(table: Table, options: TaskOptions, rows: list[dict[str, Any]]) 
 def preference_task(
     table: Table, options: TaskOptions, rows: list[dict[str, Any]], earlier: Task | None
 ) -> Preference | None:
-    columns = [guess.describe(name, rows) for name in table.columns] if options.task in (None, "preference") else []
-    replies = [column for column in columns if column.is_verbal]
-    chosen, rejected = (
-        min((c for c in replies if _side(c) == side), key=lambda c: len(c.words), default=None)
-        for side in ("chosen", "rejected")
-    )
+    if options.task not in (None, "preference"):
+        return None
+    columns = [guess.describe(name, rows) for name in table.columns]
+    chosen = _column_of("chosen", columns)
+    rejected = _column_of("rejected", columns)
     if chosen is None or rejected is None or (options.label_column and not options.task):
         if options.task == "preference":
             raise QuZOError(f"Preferences need the columns chosen and rejected, and these are {listed(table.columns)}.")
@@ -142,6 +134,12 @@ def _are_transcripts(chosen: Column, rejected: Column, rows: list[dict[str, Any]
         return as_text(lookup(row, column.name)).split()[:3]
 
     return sum(opening(row, chosen) == opening(row, rejected) for row in rows) > 0.9 * len(rows)
+
+
+def _column_of(side: str, columns: list[Column]) -> Column | None:
+    """The one with the plainest name, since others such as `chosen_model` only describe it."""
+    candidates = [column for column in columns if column.is_verbal and _side(column) == side]
+    return min(candidates, key=lambda column: len(column.words), default=None)
 
 
 def _side(column: Column) -> str | None:

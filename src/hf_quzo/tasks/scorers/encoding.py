@@ -97,8 +97,9 @@ class Encoder:
         before, after = prompt.around_answer()
         if not before or before.rstrip(" ").endswith("\n"):  # the spaces that end a prompt go with its answer
             return continuation("\n", before[len(before.rstrip(" ")) :] + text)
-        is_spaced = before.endswith(" ") or (after is None and not text[:1].isspace())
-        return continuation(_ANCHOR, " " * is_spaced + text)
+        if before.endswith(" ") or (after is None and not text[:1].isspace()):
+            text = " " + text
+        return continuation(_ANCHOR, text)
 
     def ending(self, *, newline: bool) -> list[int]:
         """The tokens that close an answer. A base model is used to ending a short one with a line break."""
@@ -111,7 +112,8 @@ class Encoder:
     def sequences(self, context: Context, answer: list[int], depths: list[int] | None = None) -> list[Sequence]:
         """Sequences that predict the answer's tokens at these depths, or all of them."""
         scored = list(range(len(answer))) if depths is None else depths
-        targets, start = [answer[depth] for depth in scored], len(context.before)
+        targets = [answer[depth] for depth in scored]
+        start = len(context.before)
         if self.family == "causal":
             return [Sequence(context.before + answer[: scored[-1]], [start - 1 + d for d in scored], targets)]
         if self.family == "seq2seq":
@@ -155,7 +157,8 @@ class Encoder:
 
     def _continuation(self, anchor: str, text: str) -> list[int]:
         """Label words and options come again and again."""
-        if (tokens := self._remembered.get((anchor, text))) is None:
+        tokens = self._remembered.get((anchor, text))
+        if tokens is None:
             tokens = self._tokens_after(anchor, text)
             if len(self._remembered) < _MOST_REMEMBERED:
                 self._remembered[anchor, text] = tokens
@@ -163,12 +166,14 @@ class Encoder:
 
     def _tokens_after(self, anchor: str, text: str) -> list[int]:
         # Alone, the text would gain a space in front from a SentencePiece tokenizer.
-        head, whole = self._tokens(anchor), self._tokens(anchor + text)
+        head = self._tokens(anchor)
+        whole = self._tokens(anchor + text)
         return whole[len(head) :] if whole[: len(head)] == head else self._tokens(text)
 
     def _special_tokens(self) -> tuple[list[int], list[int]]:
         """Those that the tokenizer puts before and after a text."""
-        bare, wrapped = self._tokens(_ANCHOR), self.tokenizer.encode(_ANCHOR)
+        bare = self._tokens(_ANCHOR)
+        wrapped = self.tokenizer.encode(_ANCHOR)
         start = next(i for i in range(len(wrapped) + 1) if wrapped[i : i + len(bare)] == bare)
         return wrapped[:start], wrapped[start + len(bare) :]
 

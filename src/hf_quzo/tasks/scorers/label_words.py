@@ -58,10 +58,12 @@ class LabelWordScorer(RowScorer):
         return Encoded(example, self.encoder.context(example.prompt, self._longest))
 
     def collate(self, rows: list[Encoded]) -> Batch:
-        sequences, forks = [], []
+        sequences = []
+        forks = []
         for row in rows:
             assert row.example.gold is not None
-            path, depths = self._paths[row.example.gold], self._fork_depths[row.example.gold]
+            path = self._paths[row.example.gold]
+            depths = self._fork_depths[row.example.gold]
             sequences += self.encoder.sequences(row.context, list(path), depths)
             forks += [path[:depth] for depth in depths]
         weights = torch.full((len(forks),), 1 / len(rows))

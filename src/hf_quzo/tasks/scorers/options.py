@@ -68,5 +68,6 @@ class RightOptionScorer(RowScorer, OptionScorer):
         return self._pack([self.encoder.sequences(row.context, ids)[0] for row, ids in zip(rows, right, strict=True)])
 
     def row_losses(self, model: Any, batch: Batch) -> Tensor:
-        log_probs, lengths = token_log_probs(model, *scored_tokens(batch), batch["targets"]), batch["rows"].bincount()
+        log_probs = token_log_probs(model, *scored_tokens(batch), batch["targets"])
+        lengths = batch["rows"].bincount()
         return -row_sums(log_probs, batch["rows"], len(lengths)) / lengths / len(lengths)

@@ -28,8 +28,9 @@ class QuestionScorer(RowScorer):
         self._choices = [tokens[len(stem)] for tokens in spelled if len(tokens) > len(stem)]
         if len(set(self._choices)) < len(words):
             raise QuZOError(f"This model's tokenizer cannot tell {listed(words)} apart. Use another model.")
-        mask = [encoder.tokenizer.mask_token_id] * (encoder.family == "masked")
-        self._asked, self._ends = list[int](), list[int]()
+        mask = [encoder.tokenizer.mask_token_id] if encoder.family == "masked" else []
+        self._asked: list[int] = []
+        self._ends: list[int] = []
         for question in questions:
             self._asked += question + stem + mask
             self._ends.append(len(self._asked))
@@ -39,14 +40,19 @@ class QuestionScorer(RowScorer):
         """The right distribution over the words, for each question."""
 
     @abstractmethod
-    def _prediction(self, chances: Tensor) -> Prediction: ...
+    def _prediction(self, probs: Tensor) -> Prediction: ...
 
     def encode(self, example: Example, *, training: bool = False) -> Encoded:
-        context, family = self.encoder.context(example.prompt, len(self._asked)), self.encoder.family
-        before = [self.encoder.decoder_start] if family == "seq2seq" else context.before
-        positions, asked = [len(before) + end - 1 for end in self._ends], before + self._asked
-        inputs = (context.before, asked) if family == "seq2seq" else (asked + context.after, None)
-        return Encoded(example, context, sequence=Sequence(inputs[0], positions, [0] * len(positions), inputs[1]))
+        context = self.encoder.context(example.prompt, len(self._asked))
+        is_seq2seq = self.encoder.family == "seq2seq"
+        before = [self.encoder.decoder_start] if is_seq2seq else context.before
+        positions = [len(before) + end - 1 for end in self._ends]
+        targets = [0] * len(positions)  # the loss takes distributions in their place
+        if is_seq2seq:
+            sequence = Sequence(context.before, positions, targets, decoder_input_ids=before + self._asked)
+        else:
+            sequence = Sequence(before + self._asked + context.after, positions, targets)
+        return Encoded(example, context, sequence=sequence)
 
     def collate(self, rows: list[Encoded]) -> Batch:
         return self._inputs(rows) | {"wanted": torch.cat([self._wanted(row.example) for row in rows])}
@@ -56,8 +62,8 @@ class QuestionScorer(RowScorer):
         return terms.view(len(batch["input_ids"]), -1).sum(1) / len(terms)
 
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
-        chances = self._log_probs(model, on_device(self._inputs(rows), model)).exp().cpu()
-        return list(map(self._prediction, chances.split(len(self._ends))))
+        probs = self._log_probs(model, on_device(self._inputs(rows), model)).exp().cpu()
+        return list(map(self._prediction, probs.split(len(self._ends))))
 
     def _inputs(self, rows: list[Encoded]) -> Batch:
         return self._pack([row.sequence for row in rows if row.sequence])
@@ -77,9 +83,9 @@ class MultiLabelScorer(QuestionScorer):
     def _wanted(self, example: Example) -> Tensor:
         return torch.eye(2)[[int(index in example.target) for index in range(len(self._ends))]]
 
-    def _prediction(self, chances: Tensor) -> Prediction:
-        applying = tuple((chances[:, 1] > 0.5).nonzero()[:, 0].tolist())
-        return Prediction(applying, float(chances.amax(1).prod()))
+    def _prediction(self, probs: Tensor) -> Prediction:
+        applying = tuple((probs[:, 1] > 0.5).nonzero()[:, 0].tolist())
+        return Prediction(applying, float(probs.amax(1).prod()))
 
 
 class RegressionScorer(QuestionScorer):
@@ -91,9 +97,11 @@ class RegressionScorer(QuestionScorer):
         """Split between the two nearest knots, so that its expected value is the target."""
         upper = min(max(int(torch.searchsorted(self._knots, example.target)), 1), len(self._knots) - 1)
         low, high = self._knots[upper - 1 : upper + 1].tolist()
-        wanted, part = torch.zeros(1, len(self._knots)), min(max((example.target - low) / (high - low), 0), 1)
-        wanted[0, upper - 1], wanted[0, upper] = 1 - part, part
+        wanted = torch.zeros(1, len(self._knots))
+        part = min(max((example.target - low) / (high - low), 0), 1)
+        wanted[0, upper - 1] = 1 - part
+        wanted[0, upper] = part
         return wanted
 
-    def _prediction(self, chances: Tensor) -> Prediction:
-        return Prediction(float(chances[0].double() @ self._knots))
+    def _prediction(self, probs: Tensor) -> Prediction:
+        return Prediction(float(probs[0].double() @ self._knots))
