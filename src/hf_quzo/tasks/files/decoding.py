@@ -27,5 +27,9 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> tuple[str, st
             f"{name}, line {line}: this is not {encoding} text. Name the right one with --encoding."
         ) from None
     if "\0" in text:
-        raise QuZOError(f"{name} is not a text file. Save it as CSV, TSV, JSON, JSONL, Parquet or xlsx.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise QuZOError(
+            f"{name} is not a text file: line {line} has a NUL character. Remove that, or save it as CSV, TSV, JSON, "
+            "JSONL, Parquet or xlsx."
+        )
     return text.removeprefix("\ufeff"), encoding
