@@ -257,6 +257,7 @@ def test_a_field_that_makes_no_difference_is_named():
     "row",
     [
         {"messages": chat([{"type": "image", "image": "a.png", "text": ""}, {"type": "text", "text": "What?"}], "b")},
+        {"image": {"bytes": b"PNG", "path": None}, "question": "What is it?", "answer": "A cat."},
         {"messages": chat("<image>What?", "b"), "images": ["a.png"]},
         {"messages": [chat("What?")[0] | {"images": ["a.png"]}, chat("", "b")[1]]},
         {"contents": [{"role": "user", "parts": [{"fileData": {"fileUri": "a.png"}}]}, chat("", "b")[1]]},
@@ -344,3 +345,9 @@ def test_the_stored_account_of_dropped_rows_quotes_no_cell():
     rows = [{"text": f"t {n}", "label": "xy"[n % 2]} for n in range(9)]
     data = prepare_training(rows, [*rows, {"text": "t", "label": "it's secret"}], TaskOptions())
     assert data.summary()["dropped"] == {"unknown label": 1}
+
+
+def test_a_column_of_reasoning_stays_out_of_the_prompt_and_is_named():
+    read = Read([{"instruction": "Add 2 and 2.", "reasoning": "Two and two make four.", "output": "4"}])
+    assert read.texts == ["<u>Add 2 and 2.</s><a>[4</s>]"]
+    assert "'reasoning' is not learnt" in read.data.notes[0]

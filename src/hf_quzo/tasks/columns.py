@@ -33,7 +33,8 @@ INSTRUCTION_NAMES = _words("instruction question query")
 CONTEXT_NAMES = _words("system context contexts passage article document paragraph story premise")
 _WEAK_LABEL_NAMES = _words("type team department queue genre rating stars outcome result spam")
 INPUT_NAMES = INSTRUCTION_NAMES | CONTEXT_NAMES | _words("text sentence prompt input hypothesis")
-_GIVEAWAY_NAMES = _words("answer explanation exp rationale solution prediction")
+REASONING_NAMES = _words("reasoning thinking thought thoughts cot")
+_GIVEAWAY_NAMES = REASONING_NAMES | _words("answer explanation exp rationale solution prediction")
 _BOOKKEEPING_NAMES = _words(
     "id idx index uuid date time timestamp year url split fold confidence prediction at created"
 )

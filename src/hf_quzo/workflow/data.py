@@ -1,7 +1,6 @@
 """A run's rows: read, turned into examples, split, and accounted for."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -20,19 +19,18 @@ from hf_quzo.tasks import (
     take_shots,
 )
 from hf_quzo.tasks.cells import listed
-from hf_quzo.tasks.files import Source, paths_in, read_splits
-from hf_quzo.tasks.files.documents import Passage, files_in, passages_of, read_passages
-from hf_quzo.tasks.files.packing import read_paragraphs, suffix_of
-from hf_quzo.tasks.files.sources import documents_in, parts_of
+from hf_quzo.tasks.files import Source
+from hf_quzo.tasks.files.documents import Passage, passages_of
 from hf_quzo.tasks.files.table import have_like_columns, joined
+from hf_quzo.tasks.inference.options import FOR_ANY_DATA
+from hf_quzo.tasks.material import Material, read_material
 from hf_quzo.tasks.mixing import as_chats, chat_task, text_example
 from hf_quzo.tasks.task import without_detail
 
 TRAINING_DATA = "the training data"
 
 _FEWEST_TO_SPLIT = 10  # chats beside documents, whose questions are scored in any case
-_FOR_ANY_DATA = {"max_length", "max_new_tokens", "encoding"}
-_ADJUSTABLE = {"label_column", *_FOR_ANY_DATA}  # these leave a saved task's prompt as it is
+_ADJUSTABLE = {"label_column", *FOR_ANY_DATA}  # these leave a saved task's prompt as it is
 
 
 @dataclass
@@ -124,7 +122,7 @@ def prepare_training(
         earlier: The task that the model was tuned on.
     """
     saved = adjusted(load_task(task_file), options) if task_file else None
-    material = _read(source, options, saved)
+    material = read_material(source, options, saved)
     if material.passages or not have_like_columns(material.tables):
         data = _mixed(material, eval_source, options, saved)
     else:
@@ -134,25 +132,8 @@ def prepare_training(
     return data
 
 
-@dataclass
-class _Material:
-    tables: list[Table] = field(default_factory=list)
-    held_out: list[Table] = field(default_factory=list)
-    passages: list[Passage] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def one_table(self) -> Table:
-        """The validation split, if there is one, or else all of the rows."""
-        if self.passages:
-            raise QuZOError("Documents have no answers. Give a table or chats, or --task text for the loss on them.")
-        tables = self.held_out or self.tables
-        if not have_like_columns(tables):
-            raise QuZOError(f"{listed(table.name for table in tables)} have different columns. Give one at a time.")
-        return joined(tables)
-
-
 def _of_one_kind(
-    material: _Material, eval_source: Source | None, options: TaskOptions, saved: Task | None, earlier: Task | None
+    material: Material, eval_source: Source | None, options: TaskOptions, saved: Task | None, earlier: Task | None
 ) -> Data:
     table = joined(material.tables)
     task = saved or infer_task(table, options, earlier)
@@ -171,9 +152,9 @@ def _of_one_kind(
     return data
 
 
-def _mixed(material: _Material, eval_source: Source | None, options: TaskOptions, saved: Task | None) -> Data:
+def _mixed(material: Material, eval_source: Source | None, options: TaskOptions, saved: Task | None) -> Data:
     """Documents, or tables in several forms. Each table's form is inferred."""
-    settled = sorted(_given(options).keys() - _FOR_ANY_DATA)
+    settled = sorted(options.given.keys() - FOR_ANY_DATA)
     if saved or settled:
         raise QuZOError(
             f"{listed(settled or ['task_file'])} is for one kind of table, and the data has documents or several "
@@ -186,7 +167,7 @@ def _mixed(material: _Material, eval_source: Source | None, options: TaskOptions
     data.passages += [part for example in examples if example.chat is None for part in passages_of(example.answer)]
     scored = material.held_out
     if eval_source is not None:
-        scored = [_read(eval_source, TaskOptions(encoding=options.encoding)).one_table()]
+        scored = [read_material(eval_source, TaskOptions(encoding=options.encoding)).one_table()]
     if scored:
         chats = [example for table in scored for example in data.chats_of(table) if example.chat is not None]
         if not chats:
@@ -207,7 +188,7 @@ def _score_on(data: Data, examples: list[Example], name: str) -> None:
 
 
 def prepare_evaluation(source: Source, options: TaskOptions, saved: Task | None) -> Data:
-    material = _read(source, options, saved, saved.input_columns if saved else ())
+    material = read_material(source, options, saved, saved.input_columns if saved else ())
     table = material.one_table()
     task = saved or infer_task(joined(material.tables), options)
     data = Data(task, len(table.rows), held_out_from=table.name, encoding=table.style.encoding)
@@ -217,15 +198,15 @@ def prepare_evaluation(source: Source, options: TaskOptions, saved: Task | None)
 
 def rows_to_score(source: Source, task: Task, encoding: str | None = None) -> Table:
     """The validation split, if the source has one, or else all of it."""
-    return _read(source, TaskOptions(encoding=encoding), task, task.input_columns).one_table()
+    return read_material(source, TaskOptions(encoding=encoding), task, task.input_columns).one_table()
 
 
 def only_adjusts(options: TaskOptions) -> bool:
-    return _given(options).keys() <= _ADJUSTABLE
+    return options.given.keys() <= _ADJUSTABLE
 
 
 def adjusted(task: Task, options: TaskOptions) -> Task:
-    given = _given(options)
+    given = options.given
     if fixed := sorted(given.keys() - _ADJUSTABLE):
         raise QuZOError(f"A task file settles {listed(fixed)}. Leave that out, or edit a copy of the file.")
     return replace(task, **{name: value for name, value in given.items() if hasattr(task, name)})
@@ -237,41 +218,6 @@ def count_reasons(dropped: Counter[str]) -> str:
     if rest:
         reasons.append(f"{rest:,} others")
     return ", ".join(reasons)
-
-
-def _read(source: Source, options: TaskOptions, task: Task | None = None, expected: Sequence[str] = ()) -> _Material:
-    """For the task `text`, a document's paragraphs are rows. Where columns are named, a .txt file is a table."""
-    is_text = (task.kind if task else options.task) == "text"
-    names_columns = task is not None or not _given(options).keys() <= _FOR_ANY_DATA
-    material = _Material()
-    for part in parts_of(source):
-        path = next(iter(paths_in(part)), None)
-        if path is not None and suffix_of(path) == ".txt" and path.is_file() and (is_text or names_columns):
-            documents = [path] if is_text else []
-        else:
-            documents = documents_in(path, options.encoding) if path is not None else []
-        if path is None or not documents:
-            table, held_out = read_splits(part, expected, options.encoding)
-            material.tables.append(table)
-            material.held_out += [held_out] if held_out else []
-            continue
-        if is_text:
-            column = task.label_column if task else "text"
-            material.tables += [read_paragraphs(document, options.encoding, column) for document in documents]
-        else:
-            passages = [passage for document in documents for passage in read_passages(document, options.encoding)]
-            if not passages:
-                raise QuZOError(f"{path.name} holds no text.")
-            material.passages += passages
-        others = sorted(set(files_in(path)) - set(documents))
-        if others:
-            names = listed((file.name for file in others), 4)
-            material.notes.append(f"{path.name}: left out {names}, since only Markdown and text are read from a folder")
-    return material
-
-
-def _given(options: TaskOptions) -> dict[str, Any]:
-    return {name: value for name, value in vars(options).items() if value is not None}
 
 
 def _has_answers(table: Table, task: Task) -> bool:

@@ -105,6 +105,7 @@ class Job:
             chats, held_out = hold_out(chats)
         self.data = replace(data, train=chats + data.train, held_out=held_out + data.held_out, asks_questions=False)
         self.train_rows = []
+        self.scorer.forget_notes()
         self.encode()
 
     @property

@@ -16,7 +16,7 @@ from hf_quzo.tasks.inference.answers import answer_format, naming_options
 from hf_quzo.tasks.inference.labels import classification_task, continuing, multi_label_task
 from hf_quzo.tasks.inference.options import TaskOptions
 from hf_quzo.tasks.inference.prompts import heading, template_for
-from hf_quzo.tasks.inference.unsupported import refuse_flat_trees, refuse_sequences
+from hf_quzo.tasks.inference.unsupported import check_unread_columns, refuse_flat_trees, refuse_sequences
 from hf_quzo.tasks.inference.writing import (
     corpus_task,
     generation_fields,
@@ -59,8 +59,9 @@ def infer_task(table: Table, options: TaskOptions | None = None, earlier: Task |
     if options.label_words and kind not in ("classification", "multi_label"):
         raise QuZOError(f"Label words are for classification, but the task is {kind}. Leave them out.")
     if kind == "generation":
-        chat = is_chatty(earlier) and options.template is None and not options.text_columns
-        return Generation(**generation_fields(table, options, inputs, label, chat))
+        are_guessed = options.template is None and not options.text_columns
+        check_unread_columns(table, [*inputs, label], rows, are_guessed=are_guessed)
+        return Generation(**generation_fields(table, options, inputs, label, is_chatty(earlier) and are_guessed))
     common: dict[str, Any] = {"label_column": label.name, "max_length": options.max_length}
     template = options.template or template_for(inputs, heading(label) if label.words != ("column",) else "Label")
     if kind == "regression":

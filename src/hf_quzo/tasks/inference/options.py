@@ -8,6 +8,8 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.task_file import KINDS
 
+FOR_ANY_DATA = {"max_length", "max_new_tokens", "encoding"}  # the options that say nothing of columns or kinds
+
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions:
@@ -45,3 +47,7 @@ class TaskOptions:
         for name in ("max_length", "max_new_tokens"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise QuZOError(f"{name} must be 1 or more, not {value}.")
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}

@@ -8,6 +8,7 @@ from hf_quzo.tasks.cells import as_nested, as_text, column_key, label_key, looku
 from hf_quzo.tasks.columns import Column
 from hf_quzo.tasks.files import Table
 
+_MEDIA_NAMES = ("image", "images", "audio", "video")
 _TAG_NAMES = frozenset({"tags", "labels", "ner", "pos", "upos"})
 
 
@@ -17,6 +18,21 @@ def refuse_flat_trees(table: Table) -> None:
             f"{table.name} has one message a row, linked by parent_id. Give whole conversations, or the trees with "
             "their replies nested."
         )
+
+
+def check_unread_columns(table: Table, read: list[Column], rows: list[dict[str, Any]], *, are_guessed: bool) -> None:
+    """Of a table whose answers are to be written: without its image, a question would get an answer at random."""
+    names = [column.name for column in read]
+    for name in table.columns:
+        if name in names or not any(lookup(row, name) for row in rows):
+            continue
+        if are_guessed and column_key(name) in _MEDIA_NAMES:
+            raise QuZOError(
+                f"{table.name} has a column {name!r}, and only text can be learnt. If the answers do not depend on "
+                "it, remove it."
+            )
+        if not guess.REASONING_NAMES.isdisjoint(guess.name_words(name)):
+            table.notes.append(f"{name!r} is not learnt; as a reply's reasoning_content in a chat, it would be")
 
 
 def refuse_sequences(label: Column, inputs: list[Column], rows: list[dict[str, Any]], kind: str) -> None:

@@ -83,6 +83,10 @@ class CompletionScorer(RowScorer):
         lost = [f"left out {count:,} replies with {reason}" for reason, count in self.chats.lost_replies.items()]
         return [*self.chats.renderer.repairs, *lost]
 
+    def forget_notes(self) -> None:
+        if self.chats is not None:
+            self.chats.lost_replies.clear()
+
     def sequence_of(self, row: Encoded) -> Sequence:
         return row.sequence or self.encoder.sequences(row.context, row.answers[0])[0]
 

@@ -80,6 +80,9 @@ class Scorer(ABC):
         """What the user should know about the rows that have been encoded."""
         return []
 
+    def forget_notes(self) -> None:  # noqa: B027
+        """Before the same rows are encoded again."""
+
     def encode_all(self, examples: Iterable[Example], *, training: bool = False) -> tuple[list[Encoded], Counter[str]]:
         """The rows that fit the model, and how many were dropped for each reason."""
         rows: list[Encoded] = []
