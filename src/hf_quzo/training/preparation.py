@@ -64,7 +64,7 @@ def base_model_name(model: nn.Module) -> str:
 
 def tokenizer_for(model: Any) -> Any:
     """That of a model which is given by name or came from a GGUF file, if it has one."""
-    source = model if isinstance(model, str | Path) else getattr(gguf_source(model), "path", None)
+    source = model if isinstance(model, str | Path) else getattr(gguf_source(model), "name", None)
     try:
         tokenizer = load_tokenizer(source) if source else None
     except QuZOError:

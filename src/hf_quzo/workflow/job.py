@@ -22,7 +22,7 @@ from transformers import PrinterCallback, TrainerCallback
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import BatchLoss, Loss
 from hf_quzo.modeling.blocks import find_blocks
-from hf_quzo.modeling.loading import skeleton
+from hf_quzo.modeling.loading import set_chat_template, skeleton
 from hf_quzo.tasks import Classification, Example, Generation, MultipleChoice, Preference, hold_out
 from hf_quzo.tasks.questions import statements_of
 from hf_quzo.tasks.scorers import Encoded, Scorer, scorer_for
@@ -76,7 +76,8 @@ class Job:
         batch_size = make_config(settings).per_device_train_batch_size
         config = open_config(model)
         tokenizer = open_tokenizer(model)
-        tokenizer.chat_template = chat_template or tokenizer.chat_template
+        if chat_template:
+            set_chat_template(tokenizer, config, chat_template)
         if data.passages:
             _plan_for_documents(data, tokenizer, config)
         scorer = scorer_for(data.task, tokenizer, config)
