@@ -16,13 +16,16 @@ from hf_quzo.modeling.log_probs import hidden_and_head
 from hf_quzo.quant.linear import skipping_padding
 from hf_quzo.quant.randomness import Stream
 
-TOKENS, DIMENSIONS = 50, 500
+TOKENS = 50
+DIMENSIONS = 500
 
 
 class RandomProjection(nn.Module):
     def __init__(self, embeddings: Tensor, seed: int) -> None:
         super().__init__()
-        stream, self.tokens, self.z0 = Stream(seed, "bbt"), TOKENS, torch.zeros(DIMENSIONS)
+        stream = Stream(seed, "bbt")
+        self.tokens = TOKENS
+        self.z0 = torch.zeros(DIMENSIONS)
         self.start = embeddings[stream.permutation(min(len(embeddings), 5000))[:TOKENS]].float()
         noise = stream.normal((*self.start.shape, DIMENSIONS)).to(self.start)
         self.projection = noise * embeddings.std() / DIMENSIONS**0.5
@@ -35,9 +38,12 @@ class SharedPrefix(PromptedModel):
     """Gives `PromptedModel`'s scores in less than half the time, as the prompt is the same for all rows."""
 
     def scores(self, z: Tensor, rows: Sequence[Tokens]) -> list[Tensor]:
-        model, body, cache = self.language_model, self.language_model.base_model, DynamicCache()
+        model = self.language_model
+        body = model.base_model
+        cache = DynamicCache()
         cached = {min(inspect.signature(body.forward).parameters.keys() & CACHE_NAMES): cache, "use_cache": True}
-        sequences, places = list[Tensor](), list[tuple[int, int]]()
+        sequences: list[Tensor] = []
+        places: list[tuple[int, int]] = []
         for row in rows:
             for tokens in row.candidates:
                 sequence = len(sequences) + row.stems.index(tuple(tokens[:-1]))

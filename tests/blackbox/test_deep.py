@@ -27,7 +27,8 @@ def model_of(arch):
 @torch.no_grad()
 def logits_by_hand(model, generator, z, context, answer):
     """One plain pass. Without `z`, it is the model alone."""
-    blocks, hooks = model.transformer.h if hasattr(model, "transformer") else model.model.layers, []
+    blocks = model.transformer.h if hasattr(model, "transformer") else model.model.layers
+    hooks = []
     if z is not None:
         prompt = generator(model.get_input_embeddings()(torch.tensor(context)).mean(0, keepdim=True), z)[0]
         steered = (torch.arange(len(context + answer)) >= len(context) - 1)[:, None]
@@ -50,7 +51,8 @@ def scores_by_hand(model, generator, z, item):
 )
 def test_vectors_that_share_a_reading_score_as_they_would_alone(arch, line, monkeypatch):
     monkeypatch.setattr(branches, "MAX_LINE", line)
-    model, vectors = model_of(arch), [torch.zeros(500), torch.linspace(-1, 1, 500), 9 * torch.eye(500)[0]]
+    model = model_of(arch)
+    vectors = [torch.zeros(500), torch.linspace(-1, 1, 500), 9 * torch.eye(500)[0]]
     generator = DeepPromptGenerator.for_model(model)
     found = Provider(model, tiny_tokenizer(), generator).score([z.tolist() for z in vectors], INPUTS)
     for z, by_input in zip([None, *vectors[1:]], found, strict=True):
@@ -60,7 +62,8 @@ def test_vectors_that_share_a_reading_score_as_they_would_alone(arch, line, monk
 
 
 def test_a_text_is_read_once_for_a_whole_population(provider):
-    read, text = [], "x" * 100
+    read = []
+    text = "x" * 100
     block = provider.model.language_model.model.layers[0]
     with block.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape[:2].numel())):
         provider.score([[index / 20] * 500 for index in range(20)], [{"text": text, "candidates": ["a", "b"]}])
@@ -73,8 +76,12 @@ def test_z0_of_a_trained_generator_is_no_prompt_at_all(provider):
 
 
 def test_generation_is_steered_as_scoring_is():
-    model, tokenizer, z = model_of("llama"), tiny_tokenizer(), torch.linspace(-2, 2, 500)
-    generator, context, expected = DeepPromptGenerator.for_model(model), tokenizer.encode("Say"), []
+    model = model_of("llama")
+    tokenizer = tiny_tokenizer()
+    z = torch.linspace(-2, 2, 500)
+    generator = DeepPromptGenerator.for_model(model)
+    context = tokenizer.encode("Say")
+    expected = []
     for _ in range(6):
         expected.append(int(logits_by_hand(model, generator, z, context, expected)[-1].argmax()))
     prompted = Provider(model, tokenizer, generator).model

@@ -14,11 +14,13 @@ from hf_quzo.blackbox.pool import read_pool
 from hf_quzo.blackbox.server.serving import check_tls
 from hf_quzo.blackbox.user import public
 from hf_quzo.blackbox.user.client import checked_host
+from hf_quzo.blackbox.user.local_model import check_classes_occur
 from hf_quzo.blackbox.user.private import read_private
 from hf_quzo.cli import main
 from hf_quzo.tasks import Classification, MultipleChoice, TaskOptions, write_table
 from hf_quzo.tasks.files.table import table_from_records
 from hf_quzo.tasks.scorers import scorer_for
+from hf_quzo.workflow.console import Console
 
 
 def publishing(provider, rows):
@@ -117,6 +119,20 @@ def test_a_public_files_own_labels_score_the_vector_and_a_dry_run_shows_its_rows
     assert len(shown) == len(public_rows)
     assert all(item in shown for item in inputs_in(seen))
     assert not (tmp_path / "dry").exists()
+
+
+def test_a_run_that_failed_before_any_work_does_not_block_the_next(provider, public_rows, tune, tmp_path):
+    with pytest.raises(QuZOError, match="missing"):
+        tune(provider, public_data=public_rows, local_model=str(tmp_path / "missing"))
+    assert tune(provider, send_texts=True)["public_data"] is False
+    assert not (tmp_path / "vector/_local_model").exists()
+
+
+def test_public_texts_that_lack_a_class_are_named_and_those_of_one_class_are_refused(capsys):
+    check_classes_occur(np.eye(3)[[0, 1, 1]], ("a", "b", "c"), Console())
+    assert "No public text is of 'c'" in capsys.readouterr().out
+    with pytest.raises(QuZOError, match="no public text of 'a', 'c'"):
+        check_classes_occur(np.eye(3)[[1, 1, 1]], ("a", "b", "c"), Console())
 
 
 def test_a_dry_run_lists_private_texts_only_if_they_would_be_sent(private_rows, tmp_path):

@@ -21,8 +21,12 @@ from hf_quzo.tasks.template import Prompt
 
 
 def test_scores_are_the_models_likelihoods_after_a_generated_prefix(prefix_provider, base):
-    model, prompter, encode = load_model(base), prefix_provider.model.generator, tiny_tokenizer().encode
-    z, embed, context = torch.linspace(-1, 1, 500), model.get_input_embeddings(), torch.tensor(encode("Good?"))
+    model = load_model(base)
+    prompter = prefix_provider.model.generator
+    encode = tiny_tokenizer().encode
+    z = torch.linspace(-1, 1, 500)
+    embed = model.get_input_embeddings()
+    context = torch.tensor(encode("Good?"))
     expected = []
     with torch.no_grad():
         prompt = prompter(embed(context).mean(0, keepdim=True), z)[0]

@@ -9,11 +9,15 @@ from hf_quzo.blackbox.user.search import Search
 
 def accuracy_after_search(guided, calibrated=False, shift=0.0):
     """On a linear problem and unseen rows. With `shift`, vectors also raise labels for all rows alike."""
-    chance = np.random.default_rng(0)
-    features, mixing = chance.normal(size=(600, 3, 6)), chance.normal(size=(6, 500)) / 20
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(600, 3, 6))
+    mixing = rng.normal(size=(6, 500)) / 20
     mixing[0] *= 4  # the feature that z moves most says nothing of the label
-    effect, golds, start = features @ mixing, features[..., 1:].sum(2).argmax(1), chance.normal(size=(600, 3)) / 40
-    common, search = shift * chance.normal(size=(3, 500)), Search([0.0] * 500, 1.0, 20, 0, guided, calibrated)
+    effect = features @ mixing
+    golds = features[..., 1:].sum(2).argmax(1)
+    start = rng.normal(size=(600, 3)) / 40
+    common = shift * rng.normal(size=(3, 500))
+    search = Search([0.0] * 500, 1.0, 20, 0, guided, calibrated)
     for rows in np.arange(160).reshape(5, 32):
         scores = [start[rows] + effect[rows] @ z + common @ z + shift * np.array([50, 0, 0]) for z in search.ask()]
         search.tell(np.stack(scores), np.eye(3)[golds[rows]], np.ones(32), rows)
@@ -31,8 +35,10 @@ def test_under_calibration_the_search_ignores_what_moves_all_rows_alike():
 
 
 def test_a_row_that_comes_again_counts_once():
-    chance, distances = np.random.default_rng(0), []
-    effect, golds = chance.normal(size=(8, 2, 5)) / 5, np.arange(8) % 2
+    rng = np.random.default_rng(0)
+    distances = []
+    effect = rng.normal(size=(8, 2, 5)) / 5
+    golds = np.arange(8) % 2
     for new_rows in (0, 8):
         search = Search([0.0] * 5, 1.0, 6, 0, True)
         for generation in range(20):
@@ -43,8 +49,9 @@ def test_a_row_that_comes_again_counts_once():
 
 
 def test_calibration_undoes_a_bias_and_swapped_words():
-    chance, golds = np.random.default_rng(0), np.arange(300) % 3
-    scores = np.eye(3)[golds][:, [1, 0, 2]] + [-2, -9, -5] + chance.normal(size=(300, 3)) / 5
+    rng = np.random.default_rng(0)
+    golds = np.arange(300) % 3
+    scores = np.eye(3)[golds][:, [1, 0, 2]] + [-2, -9, -5] + rng.normal(size=(300, 3)) / 5
     calibration = Calibration.fit(scores[:150], np.eye(3)[golds[:150]], np.ones(150))
     assert (calibration(scores[150:]).argmax(1) == golds[150:]).mean() > 0.95
 
@@ -56,7 +63,9 @@ def test_calibration_magnifies_scores_that_differ_little():
 
 
 def test_calibration_is_not_judged_on_the_labels_that_it_was_fitted_to():
-    scores, golds, weights = 5 * np.random.default_rng(0).normal(size=(40, 20)), np.arange(40) % 20, np.ones(40)
+    scores = 5 * np.random.default_rng(0).normal(size=(40, 20))
+    golds = np.arange(40) % 20
+    weights = np.ones(40)
     assert (Calibration.fit(scores, np.eye(20)[golds], weights)(scores).argmax(1) == golds).mean() > 0.6
     assert (cross_calibrated(scores, np.eye(20)[golds], weights).argmax(1) == golds).mean() < 0.25
 

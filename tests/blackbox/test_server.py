@@ -11,7 +11,8 @@ import pytest
 from hf_quzo import QuZOError
 from hf_quzo.blackbox import BlackBoxClient, Limits, create_app
 
-ITEM, ZERO = {"text": "confidential", "candidates": ["yes", "no"]}, [0.0] * 500
+ITEM = {"text": "confidential", "candidates": ["yes", "no"]}
+ZERO = [0.0] * 500
 GOOD = {"vectors": [ZERO], "inputs": [ITEM]}
 
 
@@ -89,7 +90,8 @@ def test_eight_clients_at_once_each_get_their_own_results(provider, serving):
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_tls_is_served_and_verified(provider, serving, tmp_path):
-    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "cert.pem")
+    key = str(tmp_path / "key.pem")
+    certificate = str(tmp_path / "cert.pem")
     subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
     make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *subject]
     subprocess.run(make, check=True, capture_output=True)

@@ -54,7 +54,8 @@ class VectorFolder:
         if earlier == identity:
             return True
         remedy = "Give another --output_dir, or add --overwrite."
-        if earlier and not overwrite:
+        has_work = self.journal.exists() or any(self.local_model.rglob("*.safetensors"))
+        if has_work and not overwrite:
             raise QuZOError(f"{self.path} holds an unfinished run with other data, settings or server. {remedy}")
         if (self.path / VECTOR_FILE).exists() and not overwrite:
             raise QuZOError(f"{self.path} holds a finished run. {remedy}")

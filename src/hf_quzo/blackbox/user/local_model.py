@@ -12,7 +12,9 @@ from hf_quzo.blackbox.user.config import CBPConfig
 from hf_quzo.blackbox.user.losses import label_targets, log_probs_of, row_weights
 from hf_quzo.blackbox.user.private import PrivateData
 from hf_quzo.blackbox.user.report import measure
+from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Example, UnusableRow, hold_out, save_task
+from hf_quzo.tasks.cells import listed
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.output import RESULTS_FILE
 
@@ -41,6 +43,7 @@ def label_locally(
             task_file=folder,
             max_steps=config.local_steps,
             seed=config.seed,
+            overwrite=config.overwrite,
             quiet=config.quiet,
         )
     predictor = workflow.Predictor.from_pretrained(run)
@@ -55,7 +58,22 @@ def label_locally(
         held_out_scores = apply_calibration(calibration, held_out_scores - log_prior)
         public_scores = apply_calibration(calibration, public_scores - log_prior)
     metrics = measure(held_out_scores, label_targets(held_out), private.has_classes)
-    return LocalLabels(np.exp(log_probs_of(public_scores)), held_out, metrics)
+    probs = np.exp(log_probs_of(public_scores))
+    if private.has_classes:
+        check_classes_occur(probs, public[0].candidates, console)
+    return LocalLabels(probs, held_out, metrics)
+
+
+def check_classes_occur(probs: np.ndarray, words: tuple[str, ...], console: Console) -> None:
+    """A vector cannot learn a class that no public text has."""
+    missing = [word for word, rows in zip(words, probs.sum(0), strict=True) if rows < 1]
+    if len(words) - len(missing) < 2:
+        raise QuZOError(
+            f"The local model finds no public text of {listed(missing)}, which leaves nothing to tell apart. "
+            "Start again with --overwrite, and with --public_data that is more like your rows, or --send_texts."
+        )
+    if missing:
+        console.say(f"Note      No public text is of {listed(missing)}, so the vector will seldom answer that.")
 
 
 def _log_probs(predictor: Any, examples: list[Example], console: Console, title: str) -> np.ndarray:
