@@ -195,7 +195,9 @@ def test_a_fall_within_noise_keeps_the_tuned_model(base, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("environment", "calls"), [({}, [(-3, 131072)]), ({"MALLOC_MMAP_THRESHOLD_": "1000000"}, [])], ids=["unset", "set"]
+    ("environment", "calls"),
+    [({}, [(-3, 2**21), (-1, 2**25)]), ({"MALLOC_MMAP_THRESHOLD_": "1000000"}, [])],
+    ids=["unset", "set"],
 )
 def test_the_command_sets_the_allocators_threshold_unless_the_user_has(environment, calls, monkeypatch):
     library = Mock()
