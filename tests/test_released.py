@@ -21,7 +21,7 @@ NAMES = {
     " Estimator.check Estimator.conclude Estimator.adopt Estimator.perturbed",
     "hf_quzo.estimators.base": "Estimator register",
     "hf_quzo.workflow": "train predict evaluate estimate export chat Predictor",
-    "hf_quzo.formats": "export_model export_gguf export_compressed_tensors",
+    "hf_quzo.formats": "export_model export_gguf export_gguf_adapter export_compressed_tensors",
     "hf_quzo.modeling.log_probs": "logits_at token_log_probs",
     "hf_quzo.blackbox": "pretrain serve predict create_app Provider.open Limits PromptGenerator DeepPromptGenerator"
     " BlackBoxClient.info BlackBoxClient.generate CBPConfig CBPTuner.tune",

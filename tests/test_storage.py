@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from hf_quzo import QuZOError, storage
+from hf_quzo.sharing import public_name
 
 OLD = {"weights": "old", "config": "old", "shard": "old", "base/weights": "old", "base/notes": "mine", "notes": "mine"}
 NEW = {name: text for name, text in OLD.items() if text == "mine"}
@@ -111,3 +112,20 @@ def test_an_input_is_known_under_any_spelling(tmp_path, monkeypatch):
         for pair in itertools.permutations([spelling, "rows"]):
             with pytest.raises(QuZOError, match="an input of this run"):
                 storage.refuse_inputs(*pair)
+
+
+@pytest.mark.parametrize(
+    ("name", "public"),
+    [
+        *(
+            (name, name)
+            for name in ("gpt2", "owner/model", "owner/repo:Q4_K_M", "hf.co/owner/repo", "ollama:gemma3:1b")
+        ),
+        *((name, "base") for name in ("/home/me/base/", "~/base", "../base", "models/base", r"C:\Users\me\base")),
+        ("clients/acme.gguf", "acme.gguf"),
+    ],
+)
+def test_only_a_remote_name_is_shared_whole(name, public, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models/base").mkdir(parents=True)
+    assert public_name(name) == public

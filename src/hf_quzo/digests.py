@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.repositories import ADAPTER_CONFIG, GGUF_FILE, PENDING_FILE, base_of, find_file, find_gguf, names_a_gguf
+from hf_quzo.repositories import ADAPTER_CONFIG, GGUF_FILE, PENDING_FILE, base_of, find_file, find_gguf
 
 _MODEL_FILES = ("config.json", "*model*.safetensors", "pytorch_model*.bin", GGUF_FILE, PENDING_FILE, ADAPTER_CONFIG)
 
@@ -32,9 +32,7 @@ def model_files_digest(name: str, **hub: Any) -> str | None:
 
 
 def _model_files(name: str, hub: dict[str, Any]) -> list[Path]:
-    if names_a_gguf(name):
-        first = find_gguf(name, **hub)
-        assert first is not None
+    if not Path(name).is_dir() and (first := find_gguf(name, **hub)):
         parts = re.fullmatch(r"(.*)-\d+(-of-\d+\.gguf)", first.name)
         if parts is None:
             return [first]

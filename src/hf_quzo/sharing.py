@@ -9,7 +9,8 @@ from typing import Any
 
 from hf_quzo.repositories import ADAPTER_CONFIG
 
-_HUB_ID = re.compile(r"(hf\.co/)?\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_REMOTE_GGUF = re.compile(r"ollama:.+|(https://)?(hf|huggingface)\.co/.+|\w[\w.-]*/\w[\w.-]*:[\w.-]+")
 # The libraries' settings that can hold a path. A key of another name may be a label or a token, such as "/".
 _PATH_KEY = re.compile(r"(^|_)(path|file|dir|folder)s?$|^(run_name|resume_from_checkpoint|best_model_checkpoint)$")
 
@@ -18,10 +19,15 @@ def is_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not name.lower().endswith(".gguf") and not Path(name).exists()
 
 
+def is_remote(name: str) -> bool:
+    """Whether others can fetch the model by this name: from the Hub, or with Ollama."""
+    return is_hub_id(name) or (bool(_REMOTE_GGUF.fullmatch(name)) and not Path(name).exists())
+
+
 def public_name(name: str | os.PathLike[str]) -> str:
-    """A Hub id as it is, and of a local path only the last part."""
+    """A remote name as it is, and of a local path only the last part."""
     name = os.fspath(name)
-    if not name or is_hub_id(name):
+    if not name or is_remote(name):
         return name
     return PureWindowsPath(os.path.abspath(name)).name  # noqa: PTH100 (resolving a link would show its target)
 

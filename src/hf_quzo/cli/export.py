@@ -11,7 +11,7 @@ def add_arguments(parser: Parser) -> None:
     flags.add_model(parser, "a tuned model or adapter: a folder or a Hub id")
     parser.add_argument("--output_dir", required=True, metavar="DIR", help="a new folder")
     parser.add_argument(
-        "--format", metavar="KIND", help="float, or with the same codes gguf or compressed-tensors (float)"
+        "--format", metavar="KIND", help="float, or with the same codes gguf, gguf-lora or compressed-tensors (float)"
     )
     parser.add_argument("--dtype", metavar="TYPE", help="float32, bfloat16 or float16 (the model's own)")
 

@@ -9,9 +9,11 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from hf_quzo.card_file import signed
+from hf_quzo.modeling.gguf import gguf_source
 from hf_quzo.modeling.plugin import describe
 from hf_quzo.modeling.structure import has_adapter, without_peft
-from hf_quzo.sharing import is_hub_id, public_name
+from hf_quzo.repositories import GGUF_FILE
+from hf_quzo.sharing import is_hub_id, is_remote, public_name
 from hf_quzo.training.preparation import base_model_name
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|#&!~$]|(?<![^\W_])_|_(?![^\W_])")
@@ -38,7 +40,7 @@ def model_card(trainer: Any, outcome: Outcome | None = None, **details: Any) -> 
     datasets = _as_list(details.get("dataset_tags") or details.get("dataset_name"))
     tags = _as_list(details.get("tags")) + _as_list(getattr(trainer.model, "model_tags", None))
     header = ModelCardData(
-        base_model=base if is_hub_id(base) and ":" not in base else None,
+        base_model=base if is_hub_id(base) else None,
         library_name="peft" if has_adapter(trainer.model) else "transformers",
         license=details.get("license"),
         language=details.get("language"),
@@ -69,7 +71,10 @@ def _use(trainer: Any, source: str, base: str) -> list[str]:
     lines = [f"from hf_quzo import {', '.join(calls.values())}", ""]
     lines += [f"{name} = {call}({_literal(source)})" for name, call in calls.items()]
     sections = ["\n".join(["```python", *lines, "```"])]
-    if has_adapter(trainer.model) and base and not is_hub_id(base):
+    if gguf_source(trainer.model) and not has_adapter(trainer.model):
+        commands = ["ollama create NAME -f Modelfile && ollama run NAME", f"llama-server -m {GGUF_FILE}"]
+        sections.insert(0, "\n".join(["```bash", *commands, "```"]))
+    if has_adapter(trainer.model) and base and not is_remote(base):
         sections.append(
             "The base is not on the Hub. If this repository has no `base/` folder, run that code in a folder that "
             f"holds the base as {_text(public_name(base))}."

@@ -15,6 +15,7 @@ from hf_quzo.repositories import (
     CHECKPOINT_MANIFEST,
     GGUF_FILE,
     MODELFILE,
+    PROJECTOR_FILE,
     TASK_FILE,
     WEIGHTS_FILE,
     WEIGHTS_INDEX,
@@ -43,7 +44,7 @@ _SAVED_BY_TRAINER = (
 # What `train` leaves beside the weights, which would be taken for a later model's.
 RUN_FILES = (
     *(*_SAVED_BY_TRAINER, "tokenizer.model", TASK_FILE, RESULTS_FILE, PLOT_FILE, REPLIES_FILE),
-    *(MODELFILE, "labels.gbnf", "request.json"),
+    *(MODELFILE, PROJECTOR_FILE, "labels.gbnf", "request.json"),
 )
 WEIGHTS_FILES = (WEIGHTS_FILE, WEIGHTS_INDEX, GGUF_FILE, ADAPTER_CONFIG, "adapter_model.safetensors")
 
@@ -110,11 +111,6 @@ class RunFolder:
                 write_json(draft / _RUN_FILE, record)
         with contextlib.suppress(OSError):  # unless it is empty now
             (self.path / SET_ASIDE_FOLDER).rmdir()
-
-    def discard(self) -> None:
-        """Remove the run that the folder holds, finished or not."""
-        with self.replacing_the_run():
-            self.remove_checkpoints()
 
     def finished_results(self) -> dict[str, Any] | None:
         """Those of the matched run, if all that is left of it is the push."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import check_format_version
-from hf_quzo.sharing import is_hub_id
+from hf_quzo.sharing import public_name
 from hf_quzo.tasks import Example
 from hf_quzo.workflow.console import clipped
 from hf_quzo.workflow.output import REPLIES_FILE
@@ -36,10 +36,8 @@ def collect_replies(
 
 def replies_document(replies: dict[str, Any], model: str, folder: Path) -> dict[str, Any]:
     """It also says where the untuned model is, as seen from the run's folder."""
-    untuned: dict[str, str] = {}
-    if is_hub_id(model):
-        untuned = {"hub": model}
-    else:
+    untuned = {"name": public_name(model)}
+    if Path(model).exists():
         with contextlib.suppress(ValueError):  # on another drive
             untuned = {"relative": os.path.relpath(Path(model).resolve(), folder.resolve())}
     return {"version": _VERSION, "untuned": untuned, **replies}
@@ -52,7 +50,10 @@ def untuned_model_of(folder: Path) -> str | None:
     document = json.loads(path.read_bytes())
     check_format_version(document.get("version"), _VERSION, str(path))
     untuned = document["untuned"]
-    return str((folder / untuned["relative"]).resolve()) if "relative" in untuned else untuned.get("hub")
+    if "name" in untuned:
+        return untuned["name"]
+    model = (folder / untuned["relative"]).resolve()
+    return str(model) if model.exists() else None
 
 
 def report_replies(replies: dict[str, list[dict[str, Any]]]) -> str:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.sharing import is_hub_id
 from hf_quzo.tasks import Corpus, Generation, UnusableRow
 from hf_quzo.workflow.console import printable
 from hf_quzo.workflow.decoding import Decoding
@@ -116,7 +115,7 @@ def _untuned_model(model: str, compare: bool | str | Path) -> str | None:
     if not compare:
         return None
     name = untuned_model_of(Path(model).parent if Path(model).is_file() else Path(model))
-    if name is None or not (is_hub_id(name) or Path(name).exists()):
+    if name is None:
         raise QuZOError(f"Cannot find the model that {model} was tuned from. Name it: --compare MODEL.")
     return name
 

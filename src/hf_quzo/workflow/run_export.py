@@ -3,17 +3,15 @@
 from pathlib import Path
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.gguf_file import TASK_KEY
 from hf_quzo.repositories import copy_sentencepiece_files
 from hf_quzo.sharing import remove_local_paths
 from hf_quzo.storage import LOCK, STAGING, locked, recover, writing_folder
 from hf_quzo.tasks import save_task
-from hf_quzo.tasks.task_file import task_as_json
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.opening import model_name, open_model, open_tokenizer, saved_task
 
 DTYPES = ("float32", "bfloat16", "float16")
-FORMATS = ("float", "gguf", "compressed-tensors")
+FORMATS = ("float", "gguf", "gguf-lora", "compressed-tensors")
 
 
 def export(
@@ -25,6 +23,7 @@ def export(
         model: A tuned model or adapter.
         output_dir: A folder that is new or empty.
         format: "float" for transformers, or with the codes as they are, "gguf" or "compressed-tensors" (for vLLM).
+            "gguf-lora" writes only the adapter of a LoRA run on a GGUF file.
         dtype: For "float": "float32", "bfloat16" or "float16". Unset, the model's own.
         quiet: Print nothing.
 
@@ -55,21 +54,25 @@ def export(
 def _write(model: str, draft: Path, format: str, dtype: str | None) -> list[str]:
     from hf_quzo import formats
     from hf_quzo.tasks.scorers import scorer_for
-    from hf_quzo.workflow.llama_cpp import write_prompting_files
+    from hf_quzo.workflow.llama_cpp import gguf_texts, write_prompting_files
 
     task = saved_task(model)
     tokenizer = open_tokenizer(model)
     loaded = open_model(model, use_cpu=True)
     notes: list[str] = []
-    if format == "gguf":
-        notes = formats.export_gguf(loaded, tokenizer, draft, {TASK_KEY: task_as_json(task)} if task else {})
+    match format:
+        case "float":
+            formats.export_model(loaded, draft, dtype)
+        case "gguf":
+            notes = formats.export_gguf(loaded, tokenizer, draft, gguf_texts(task, tokenizer) if task else {})
+        case "gguf-lora":
+            formats.export_gguf_adapter(loaded, tokenizer, draft)
+        case _:
+            notes = formats.export_compressed_tensors(loaded, draft)
+    if format.startswith("gguf"):
         if task:
             write_prompting_files(draft, task, scorer_for(task, tokenizer, loaded.config))
         return notes
-    if format == "float":
-        formats.export_model(loaded, draft, dtype)
-    else:
-        notes = formats.export_compressed_tensors(loaded, draft)
     tokenizer.save_pretrained(draft)
     copy_sentencepiece_files(tokenizer, draft)
     if task:

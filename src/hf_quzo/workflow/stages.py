@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo.card_file import card_name
-from hf_quzo.gguf_file import TASK_KEY
 from hf_quzo.modeling.gguf import gguf_source
 from hf_quzo.sharing import public_name
 from hf_quzo.storage import files_in, write_json
 from hf_quzo.tasks import Corpus, Generation, save_task
 from hf_quzo.tasks.metrics import Scores, compare
-from hf_quzo.tasks.task_file import task_as_json
 from hf_quzo.training.checkpoints import DamagedCheckpoint, latest_whole
 from hf_quzo.training.model_card import Outcome, model_card
 from hf_quzo.workflow.best_state import BestState
@@ -23,7 +21,7 @@ from hf_quzo.workflow.forgetting import OrdinaryReplies, ReplyPair, encode_promp
 from hf_quzo.workflow.general_text import general_loss
 from hf_quzo.workflow.held_out import score_model
 from hf_quzo.workflow.job import Job, TaskTrainer
-from hf_quzo.workflow.llama_cpp import write_prompting_files
+from hf_quzo.workflow.llama_cpp import gguf_texts, write_prompting_files
 from hf_quzo.workflow.memory import peak_memory_bytes
 from hf_quzo.workflow.output import PLOT_FILE, REPLIES_FILE, RESULTS_FILE, SET_ASIDE_FOLDER, RunFolder
 from hf_quzo.workflow.plot import plot_run
@@ -114,9 +112,7 @@ def _save(job: Job, trainer: TaskTrainer, draft: Path) -> None:
     """The model leaves memory, since the one that is scored is read back from the files."""
     source = None if job.peft else gguf_source(trainer.model)
     if source:
-        source.texts[TASK_KEY] = task_as_json(job.data.task)
-        if job.chat_template:
-            source.texts["tokenizer.chat_template"] = job.chat_template
+        source.texts |= gguf_texts(job.data.task, job.tokenizer)
     trainer.save_model(draft, _internal_call=True)  # the flag holds a push back until the scores are in
     save_task(job.data.task, draft)
     if source:
@@ -195,6 +191,7 @@ def _facts(job: Job, trainer: TaskTrainer, kept_step: int) -> dict[str, Any]:
         "model": public_name(job.model),
         "task": job.data.task.kind,
         "estimator": trainer.estimator.name,
+        "algorithm": getattr(trainer.estimator, "algorithm", trainer.estimator.name),
         "peft": job.peft,
         "seed": trainer.args.seed,
         "batch_size": trainer.args.per_device_train_batch_size,
