@@ -20,9 +20,9 @@ from hf_quzo.modeling.log_probs import logits_at
 from hf_quzo.tasks import TaskOptions
 from hf_quzo.tasks.scorers.scorer import Encoded, on_device, scored_tokens
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import prepare_training
-from hf_quzo.workflow.held_out import score_model
-from hf_quzo.workflow.job import Job
+from hf_quzo.workflow.files.data import prepare_training
+from hf_quzo.workflow.run.held_out import score_model
+from hf_quzo.workflow.run.job import Job
 
 LONGEST_ROW = {"squad": 160, "alpaca": 192}  # in tokens; longer training rows are left out
 TIMED_STEPS, SETTLING_STEPS, LONG_PLAN = 10, 4, 100

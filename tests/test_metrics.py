@@ -6,7 +6,7 @@ from hf_quzo.tasks import Example, intervals
 from hf_quzo.tasks.metrics import Prediction, compare, score_classes, score_loss
 from hf_quzo.tasks.template import Prompt
 from hf_quzo.tasks.text_match import is_exact, overlap_scores, word_f1
-from hf_quzo.workflow.report import verdict
+from hf_quzo.workflow.reports.report import verdict
 
 LABELS = ["usual", "rare"]
 

@@ -12,7 +12,7 @@ from benchmarks.runner import SMALL, Result, Runner
 from benchmarks.tables import Cells, mebibytes
 from benchmarks.tuning import job_for, take_step
 from hf_quzo import workflow
-from hf_quzo.workflow.memory import peak_memory_bytes
+from hf_quzo.workflow.run.memory import peak_memory_bytes
 
 STEPS = 2
 # What the commands import only when they come to need it.

@@ -12,7 +12,7 @@ from benchmarks.materials import chat
 from benchmarks.runner import ROOT, SMALL, Result, Runner, clock
 from benchmarks.tables import Cells, mebibytes
 from hf_quzo import workflow
-from hf_quzo.workflow.memory import peak_memory_bytes
+from hf_quzo.workflow.run.memory import peak_memory_bytes
 
 TICKETS = ROOT / "examples/data/tickets.csv"
 FILES = {"short texts as CSV": "rows.csv", "chats of four turns as JSONL": "chats.jsonl"}

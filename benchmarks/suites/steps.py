@@ -14,7 +14,7 @@ from benchmarks.rivals import lora
 from benchmarks.runner import SMALL, Result, Runner, clock, device
 from benchmarks.tables import Cells, mebibytes
 from hf_quzo import load_model
-from hf_quzo.workflow.memory import peak_memory_bytes
+from hf_quzo.workflow.run.memory import peak_memory_bytes
 
 RANDOM = "random model"
 RANDOM_SHAPE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 12, "num_key_value_heads": 4}

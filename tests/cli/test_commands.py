@@ -14,8 +14,8 @@ from hf_quzo.cli import main
 from hf_quzo.estimators import LowRank, Probe, Unsupported
 from hf_quzo.tasks import read_table
 from hf_quzo.tasks.metrics import score_classes
-from hf_quzo.workflow import stages
-from hf_quzo.workflow.plot import draw_run
+from hf_quzo.workflow.reports.plot import draw_run
+from hf_quzo.workflow.run import stages
 
 TEMPLATE = ["--template", "{text}"]
 

@@ -10,7 +10,7 @@ from tiny import tiny_config, tiny_tokenizer
 from hf_quzo import QuZOError
 from hf_quzo.tasks import TaskOptions, infer_task, read_splits
 from hf_quzo.tasks.scorers import scorer_for
-from hf_quzo.workflow.data import prepare_training
+from hf_quzo.workflow.files.data import prepare_training
 
 EACH, ASKED = "{% for m in messages %}", "{% endfor %}{% if add_generation_prompt %}"
 # style: (its template, the token that ends a reply)

@@ -9,8 +9,8 @@ from tiny import tiny_config, tiny_tokenizer
 from hf_quzo import QuZOError
 from hf_quzo.tasks import TaskOptions, UnusableRow, read_table
 from hf_quzo.tasks.scorers import scorer_for
-from hf_quzo.workflow.data import prepare_training
-from hf_quzo.workflow.held_out import encode_data
+from hf_quzo.workflow.files.data import prepare_training
+from hf_quzo.workflow.run.held_out import encode_data
 
 ASK = "{% if add_generation_prompt %}<a>{% endif %}"
 FILLER = "The lamps are lit at dusk. " * 30

@@ -7,7 +7,7 @@ import pytest
 from hf_quzo import QuZOError
 from hf_quzo.tasks import Corpus, Generation, TaskOptions
 from hf_quzo.tasks.cells import as_nested, as_number
-from hf_quzo.workflow.data import prepare_training, rows_to_score
+from hf_quzo.workflow.files.data import prepare_training, rows_to_score
 
 ASKED, TOOL = {"role": "user", "content": "Why?"}, {"type": "function", "function": {"name": "tide"}}
 

@@ -17,7 +17,7 @@ from hf_quzo.tasks import Prediction, TaskOptions, infer_task, read_splits, read
 from hf_quzo.tasks.files import table as limits
 from hf_quzo.tasks.scorers import scorer_for
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.run_predict import with_answers
+from hf_quzo.workflow.files.answers import with_answers
 
 THINGS, TEAMS = ["hose", "rake", "spade", "mower", "shed", "gate", "pump", "fork"], ["money", "post", "workshop"]
 TROUBLES = ["I paid twice for the {}", "Nobody has brought my {}", "The {} fell apart today"]

@@ -10,8 +10,8 @@ from hf_quzo import QuZOError, workflow
 from hf_quzo.cli import main
 from hf_quzo.tasks import TaskOptions, questions
 from hf_quzo.tasks.files.documents import PASSAGE_CHARACTERS, Passage, is_document, passages_of, read_passages
-from hf_quzo.workflow import questions as writing
-from hf_quzo.workflow.data import prepare_training
+from hf_quzo.workflow.files.data import prepare_training
+from hf_quzo.workflow.run import questions as writing
 
 MILL = Passage("Orrin Mill", "The wheel was built by Una Frey. Tours cost 4 crowns. Dogs are not allowed.")
 

@@ -7,10 +7,10 @@ from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 from hf_quzo import workflow
 from hf_quzo.tasks.metrics import Prediction, score_loss
-from hf_quzo.workflow.best_state import Standing
-from hf_quzo.workflow.forgetting import OrdinaryReplies, ReplyPair, encode_prompts
-from hf_quzo.workflow.ordinary_prompts import PROMPTS
-from hf_quzo.workflow.plot import draw_run
+from hf_quzo.workflow.reports.plot import draw_run
+from hf_quzo.workflow.run.best_state import Standing
+from hf_quzo.workflow.run.forgetting import OrdinaryReplies, ReplyPair, encode_prompts
+from hf_quzo.workflow.run.ordinary_prompts import PROMPTS
 
 CHATS = [
     {"messages": [{"role": "user", "content": f"Who runs shop {n}?"}, {"role": "assistant", "content": "Ines"}]}
@@ -37,7 +37,7 @@ def test_an_answer_is_kept_if_it_stays_right_or_else_alike(before, after, is_kep
 
 @torch.no_grad()
 def test_the_divergence_is_that_along_the_untuned_replies(monkeypatch):
-    monkeypatch.setattr("hf_quzo.workflow.forgetting._TOP_TOKENS", 1_000)
+    monkeypatch.setattr("hf_quzo.workflow.run.forgetting._TOP_TOKENS", 1_000)
     untuned = tiny_model()
     other = tiny_model(seed=1)
     prompts = dict(list(encode_prompts(tiny_tokenizer(), 512).items())[:3])
@@ -84,7 +84,7 @@ def test_a_run_that_forgets_shows_it_everywhere(tmp_path, capsys):
 
 
 def test_a_classifier_is_watched_on_general_text_alone(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("hf_quzo.workflow.report._MUCH_FORGOTTEN", 0.05)  # a random model has little to forget
+    monkeypatch.setattr("hf_quzo.workflow.reports.report._MUCH_FORGOTTEN", 0.05)  # a random model has little to forget
     rows = [{"text": f"row {n} is {'+#'[n % 2]}", "label": "ab"[n % 2]} for n in range(40)]
     results = workflow.train(save_tiny("llama", tmp_path / "base"), rows, tmp_path / "out", max_steps=20)
     assert "ordinary" not in results

@@ -16,9 +16,9 @@ from hf_quzo import Predictor, QuZOError, workflow
 from hf_quzo.cli import main
 from hf_quzo.tasks import Generation, Prediction, score
 from hf_quzo.tasks.scorers.pairs import PairScorer
-from hf_quzo.workflow import length_limit, memory
-from hf_quzo.workflow.job import Job
-from hf_quzo.workflow.run_train import read_job
+from hf_quzo.workflow.files.job_inputs import read_job
+from hf_quzo.workflow.run import length_limit, memory
+from hf_quzo.workflow.run.job import Job
 
 SIGNS = [(n, "+#"[n % 2]) for n in range(120)]
 KINDS = {

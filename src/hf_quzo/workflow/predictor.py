@@ -13,8 +13,8 @@ from hf_quzo.tasks.cells import Row, listed
 from hf_quzo.tasks.chat_forms import is_conversation
 from hf_quzo.tasks.conversations import Malformed
 from hf_quzo.tasks.task import malformed
-from hf_quzo.workflow.data import adjusted, count_reasons
-from hf_quzo.workflow.opening import (
+from hf_quzo.workflow.files.data import adjusted, count_reasons
+from hf_quzo.workflow.files.opening import (
     DEFAULT_BATCH_SIZE,
     choose_batch_size,
     model_name,
@@ -22,7 +22,7 @@ from hf_quzo.workflow.opening import (
     open_tokenizer,
     saved_task,
 )
-from hf_quzo.workflow.preview import losses
+from hf_quzo.workflow.reports.preview import losses
 
 
 @dataclass

@@ -15,7 +15,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.modeling.adapters import fingerprint, revision_of
 from hf_quzo.modeling.plugin import describe
 from hf_quzo.sharing import public_name
-from hf_quzo.workflow.opening import model_name, open_model, open_tokenizer
+from hf_quzo.workflow.files.opening import model_name, open_model, open_tokenizer
 
 
 def joint_fingerprint(codes_sha256: str, generator: Any) -> str:

@@ -24,10 +24,10 @@ from hf_quzo.storage import locked
 from hf_quzo.tasks import Classification, infer_task
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import Data
-from hf_quzo.workflow.opening import model_name, open_model, open_tokenizer
-from hf_quzo.workflow.preview import losses
-from hf_quzo.workflow.progress import ProgressBar
+from hf_quzo.workflow.files.data import Data
+from hf_quzo.workflow.files.opening import model_name, open_model, open_tokenizer
+from hf_quzo.workflow.reports.preview import losses
+from hf_quzo.workflow.run.progress import ProgressBar
 
 LEARNING_RATES = {"deep": 2e-3, "prefix": 1e-3}
 METHODS = ("backprop", "forward")

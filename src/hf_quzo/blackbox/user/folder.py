@@ -12,7 +12,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.repositories import TASK_FILE
 from hf_quzo.storage import refuse_inputs, write_json, writing_folder
 from hf_quzo.tasks import Task, save_task
-from hf_quzo.workflow.output import RESULTS_FILE
+from hf_quzo.workflow.files.output import RESULTS_FILE
 
 # These three are there only while a search is unfinished.
 RUN_FILE = "cbp_run.json"

@@ -16,7 +16,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Example, UnusableRow, hold_out, save_task
 from hf_quzo.tasks.cells import listed
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.output import RESULTS_FILE
+from hf_quzo.workflow.files.output import RESULTS_FILE
 
 
 class LocalLabels(NamedTuple):

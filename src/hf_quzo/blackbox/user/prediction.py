@@ -16,10 +16,10 @@ from hf_quzo.storage import recover
 from hf_quzo.tasks import Example, Table, Task, UnusableRow, load_task
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source
-from hf_quzo.workflow.answers import check_output, rows_to_answer, with_answers
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import count_reasons
-from hf_quzo.workflow.preview import losses
+from hf_quzo.workflow.files.answers import check_output, rows_to_answer, with_answers
+from hf_quzo.workflow.files.data import count_reasons
+from hf_quzo.workflow.reports.preview import losses
 
 BATCH_SIZE = 32
 

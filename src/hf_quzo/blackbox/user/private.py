@@ -9,8 +9,8 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Classification, Example, MultipleChoice, Task, TaskOptions, UnusableRow, infer_task
 from hf_quzo.tasks.cells import Row, label_key
 from hf_quzo.tasks.files import Source, read_splits
-from hf_quzo.workflow.data import count_reasons
-from hf_quzo.workflow.preview import losses
+from hf_quzo.workflow.files.data import count_reasons
+from hf_quzo.workflow.reports.preview import losses
 
 
 @dataclass(frozen=True)

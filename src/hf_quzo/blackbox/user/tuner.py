@@ -29,7 +29,7 @@ from hf_quzo.tasks import Example, TaskOptions
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import take_task_options
+from hf_quzo.workflow.files.data import take_task_options
 
 RESULTS_VERSION = 2
 _BOTH_WAYS = "Give --public_data, a file of texts like yours that are no secret, or --send_texts to send your own."

@@ -30,10 +30,10 @@ from hf_quzo.tasks.scorers.completions import CompletionScorer
 from hf_quzo.tasks.scorers.encoding import Sequence, model_family
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import TRAINING_DATA, Data
-from hf_quzo.workflow.held_out import ALWAYS_ENCODED, encode_data, score_model
-from hf_quzo.workflow.length_limit import length_in_memory
-from hf_quzo.workflow.opening import open_config, open_model, open_tokenizer
+from hf_quzo.workflow.files.data import TRAINING_DATA, Data
+from hf_quzo.workflow.files.opening import open_config, open_model, open_tokenizer
+from hf_quzo.workflow.run.held_out import ALWAYS_ENCODED, encode_data, score_model
+from hf_quzo.workflow.run.length_limit import length_in_memory
 
 _DEFAULTS = {"logging_steps": 1, "save_steps": 50, "save_total_limit": 2, "disable_tqdm": True, "report_to": "none"}
 # What makes a trial leave no trace, whatever the real run does.

@@ -9,11 +9,11 @@ from hf_quzo.tasks import load_task
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import adjusted, only_adjusts, prepare_evaluation, take_task_options
-from hf_quzo.workflow.destinations import check_destination, note_as_ours
-from hf_quzo.workflow.opening import choose_batch_size, model_name, open_model, open_tokenizer, saved_task
-from hf_quzo.workflow.preview import describe
-from hf_quzo.workflow.report import report_scores
+from hf_quzo.workflow.files.data import adjusted, only_adjusts, prepare_evaluation, take_task_options
+from hf_quzo.workflow.files.destinations import check_destination, note_as_ours
+from hf_quzo.workflow.files.opening import choose_batch_size, model_name, open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.reports.preview import describe
+from hf_quzo.workflow.reports.report import report_scores
 
 
 def evaluate(
@@ -65,7 +65,7 @@ def evaluate(
 
     # Only now, so that a mistake in the data does not wait for torch to load.
     from hf_quzo.tasks.scorers import scorer_for
-    from hf_quzo.workflow.held_out import encode_data, score_model
+    from hf_quzo.workflow.run.held_out import encode_data, score_model
 
     loaded = open_model(model, weights=weights, activations=activations)
     scorer = scorer_for(rows.task, open_tokenizer(model), loaded.config)

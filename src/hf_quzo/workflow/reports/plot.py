@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from hf_quzo.workflow.console import clipped
-from hf_quzo.workflow.report import AMOUNTS, NAMES, majority_baseline, number, tuned_scores
+from hf_quzo.workflow.reports.report import AMOUNTS, NAMES, majority_baseline, number, tuned_scores
 
 _BLUE = "#1f6fb2"
 _GREY = "#a0a7ae"

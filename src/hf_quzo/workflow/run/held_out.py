@@ -12,7 +12,7 @@ from hf_quzo.tasks.metrics import Scores
 from hf_quzo.tasks.scorers import Encoded, Scorer
 from hf_quzo.tasks.scorers.completions import CompletionScorer
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import TRAINING_DATA, Data, count_reasons
+from hf_quzo.workflow.files.data import TRAINING_DATA, Data, count_reasons
 
 ALWAYS_ENCODED = 2_000  # training examples, which take a second or two
 

@@ -13,7 +13,7 @@ from hf_quzo.modeling.recipes import plan_modules
 from hf_quzo.modeling.structure import body_of
 from hf_quzo.quant.fitting import stored_grid
 from hf_quzo.quant.grids import grid_named
-from hf_quzo.workflow.length_limit import bytes_per_token
+from hf_quzo.workflow.run.length_limit import bytes_per_token
 
 WORKING_MEMORY = 200 * 2**20  # plotting, metrics, loading and what the allocator holds back
 

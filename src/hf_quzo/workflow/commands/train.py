@@ -12,15 +12,15 @@ from hf_quzo.repositories import commit_of
 from hf_quzo.storage import locked
 from hf_quzo.tasks.files import Source
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import Data
-from hf_quzo.workflow.job_inputs import read_chat_template, read_job
-from hf_quzo.workflow.opening import model_name, saved_task
-from hf_quzo.workflow.output import RunFolder
-from hf_quzo.workflow.preview import describe
-from hf_quzo.workflow.report import report_run
+from hf_quzo.workflow.files.data import Data
+from hf_quzo.workflow.files.job_inputs import read_chat_template, read_job
+from hf_quzo.workflow.files.opening import model_name, saved_task
+from hf_quzo.workflow.files.output import RunFolder
+from hf_quzo.workflow.reports.preview import describe
+from hf_quzo.workflow.reports.report import report_run
 
 if TYPE_CHECKING:
-    from hf_quzo.workflow.job import Job
+    from hf_quzo.workflow.run.job import Job
 
 
 def train(
@@ -77,9 +77,9 @@ def train(
         rows, settings = read_job(data, eval_data, task_file, shots, options, earlier)
 
         # Only now, so that a mistake in the data does not wait for torch to load.
-        from hf_quzo.workflow.job import Job
-        from hf_quzo.workflow.publishing import push_run
-        from hf_quzo.workflow.stages import tune
+        from hf_quzo.workflow.run.job import Job
+        from hf_quzo.workflow.run.publishing import push_run
+        from hf_quzo.workflow.run.stages import tune
 
         job = Job.prepare(model, rows, settings, peft, read_chat_template(chat_template))
         console.say(describe(rows, in_full=dry_run, as_read=job.as_read))

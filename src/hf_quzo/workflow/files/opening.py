@@ -10,7 +10,7 @@ from hf_quzo.repositories import TASK_FILE, explaining, find_gguf, find_optional
 from hf_quzo.tasks import Task, load_task
 from hf_quzo.tasks.task_file import task_from_json
 from hf_quzo.workflow.console import without_library_bars
-from hf_quzo.workflow.output import RESULTS_FILE
+from hf_quzo.workflow.files.output import RESULTS_FILE
 
 DEFAULT_BATCH_SIZE = 16
 

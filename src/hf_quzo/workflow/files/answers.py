@@ -9,8 +9,8 @@ from hf_quzo.tasks import Table, Task, write_table
 from hf_quzo.tasks.cells import column_key
 from hf_quzo.tasks.files import Source, format_of
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import rows_to_score
-from hf_quzo.workflow.destinations import check_destination, note_as_ours
+from hf_quzo.workflow.files.data import rows_to_score
+from hf_quzo.workflow.files.destinations import check_destination, note_as_ours
 
 
 def rows_to_answer(data: Source, task: Task, console: Console, encoding: str | None = None) -> Table:

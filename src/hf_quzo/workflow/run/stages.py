@@ -15,20 +15,20 @@ from hf_quzo.tasks import Corpus, Generation, save_task
 from hf_quzo.tasks.metrics import Scores, compare
 from hf_quzo.training.checkpoints import DamagedCheckpoint, latest_whole
 from hf_quzo.training.model_card import Outcome, model_card
-from hf_quzo.workflow.best_state import BestState
 from hf_quzo.workflow.console import Console, duration, without_library_bars
-from hf_quzo.workflow.forgetting import OrdinaryReplies, ReplyPair, encode_prompts
-from hf_quzo.workflow.general_text import general_loss
-from hf_quzo.workflow.held_out import score_model
-from hf_quzo.workflow.job import Job, TaskTrainer
-from hf_quzo.workflow.llama_cpp import gguf_texts, write_prompting_files
-from hf_quzo.workflow.memory import peak_memory_bytes
-from hf_quzo.workflow.output import PLOT_FILE, REPLIES_FILE, RESULTS_FILE, SET_ASIDE_FOLDER, RunFolder
-from hf_quzo.workflow.plot import plot_run
-from hf_quzo.workflow.progress import ProgressBar, TimeLimit
-from hf_quzo.workflow.questions import write_questions
-from hf_quzo.workflow.replies import collect_replies, replies_document, report_replies
-from hf_quzo.workflow.report import findings, rows_note, score_table
+from hf_quzo.workflow.files.llama_cpp import gguf_texts, write_prompting_files
+from hf_quzo.workflow.files.output import PLOT_FILE, REPLIES_FILE, RESULTS_FILE, SET_ASIDE_FOLDER, RunFolder
+from hf_quzo.workflow.reports.plot import plot_run
+from hf_quzo.workflow.reports.replies import collect_replies, replies_document, report_replies
+from hf_quzo.workflow.reports.report import findings, rows_note, score_table
+from hf_quzo.workflow.run.best_state import BestState
+from hf_quzo.workflow.run.forgetting import OrdinaryReplies, ReplyPair, encode_prompts
+from hf_quzo.workflow.run.general_text import general_loss
+from hf_quzo.workflow.run.held_out import score_model
+from hf_quzo.workflow.run.job import Job, TaskTrainer
+from hf_quzo.workflow.run.memory import peak_memory_bytes
+from hf_quzo.workflow.run.progress import ProgressBar, TimeLimit
+from hf_quzo.workflow.run.questions import write_questions
 
 _RESULTS_VERSION = 2
 _CHECKPOINT_SETTINGS = {"save_strategy", "save_steps", "save_total_limit"}

@@ -8,7 +8,7 @@ from hf_quzo.sharing import remove_local_paths
 from hf_quzo.storage import LOCK, STAGING, locked, recover, writing_folder
 from hf_quzo.tasks import save_task
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.opening import model_name, open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.files.opening import model_name, open_model, open_tokenizer, saved_task
 
 DTYPES = ("float32", "bfloat16", "float16")
 FORMATS = ("float", "gguf", "gguf-lora", "compressed-tensors")
@@ -54,7 +54,7 @@ def export(
 def _write(model: str, draft: Path, format: str, dtype: str | None) -> list[str]:
     from hf_quzo import formats
     from hf_quzo.tasks.scorers import scorer_for
-    from hf_quzo.workflow.llama_cpp import gguf_texts, write_prompting_files
+    from hf_quzo.workflow.files.llama_cpp import gguf_texts, write_prompting_files
 
     task = saved_task(model)
     tokenizer = open_tokenizer(model)

@@ -5,9 +5,9 @@ from typing import Any
 
 from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console, duration, gibibytes
-from hf_quzo.workflow.destinations import check_destination, note_as_ours
-from hf_quzo.workflow.job_inputs import read_chat_template, read_job
-from hf_quzo.workflow.opening import model_name, open_config
+from hf_quzo.workflow.files.destinations import check_destination, note_as_ours
+from hf_quzo.workflow.files.job_inputs import read_chat_template, read_job
+from hf_quzo.workflow.files.opening import model_name, open_config
 
 USUAL_LENGTH = 64  # tokens a row, when there is no data to say
 
@@ -57,8 +57,8 @@ def estimate(
     if data is not None:
         rows, settings = read_job(data, eval_data, task_file, shots, options)
 
-    from hf_quzo.workflow.job import Job, make_config
-    from hf_quzo.workflow.memory import predicted_peak
+    from hf_quzo.workflow.run.job import Job, make_config
+    from hf_quzo.workflow.run.memory import predicted_peak
 
     job = None
     if rows is None:

@@ -9,9 +9,9 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Corpus, Generation, UnusableRow
 from hf_quzo.workflow.console import printable
 from hf_quzo.workflow.decoding import Decoding
-from hf_quzo.workflow.opening import model_name, open_model, open_tokenizer, saved_task
+from hf_quzo.workflow.files.opening import model_name, open_model, open_tokenizer, saved_task
 from hf_quzo.workflow.predictor import Predictor
-from hf_quzo.workflow.replies import untuned_model_of
+from hf_quzo.workflow.reports.replies import untuned_model_of
 
 
 def chat(

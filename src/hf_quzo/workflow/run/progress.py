@@ -8,8 +8,8 @@ from typing import Any
 from transformers import TrainerCallback
 
 from hf_quzo.workflow.console import Console, gibibytes
-from hf_quzo.workflow.memory import peak_memory_bytes
-from hf_quzo.workflow.output import RunFolder
+from hf_quzo.workflow.files.output import RunFolder
+from hf_quzo.workflow.run.memory import peak_memory_bytes
 
 
 class ProgressBar(TrainerCallback):

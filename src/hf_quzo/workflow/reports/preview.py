@@ -8,7 +8,7 @@ from hf_quzo.tasks import Classification, Example, MultiLabel, MultipleChoice, P
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.questions import statements_of
 from hf_quzo.workflow.console import clipped
-from hf_quzo.workflow.data import Data, count_reasons
+from hf_quzo.workflow.files.data import Data, count_reasons
 
 _LABELS_SHOWN = 12
 

@@ -9,7 +9,7 @@ from huggingface_hub import create_repo
 from hf_quzo.card_file import README, SPARE_CARD, is_our_card
 from hf_quzo.training import QuZOConfig
 from hf_quzo.training.hub import Repository, Upload, model_files
-from hf_quzo.workflow.output import RESULTS_FILE
+from hf_quzo.workflow.files.output import RESULTS_FILE
 
 
 def push_run(folder: Path, results: dict[str, Any], config: QuZOConfig) -> str:

@@ -12,8 +12,8 @@ from hf_quzo.tasks.files.documents import Passage
 from hf_quzo.tasks.generation import chat_example
 from hf_quzo.tasks.scorers import scorer_for
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.job import Job
-from hf_quzo.workflow.output import RunFolder
+from hf_quzo.workflow.files.output import RunFolder
+from hf_quzo.workflow.run.job import Job
 
 _STATEMENTS_AT_A_TIME = 16  # fixed, since a batch's padding can change a reply, and a resumed run must agree
 _QUESTION_TOKENS = 80

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from hf_quzo.modeling.log_probs import end_tokens, generate_greedily, hidden_and_head
 from hf_quzo.tasks.intervals import share_interval
 from hf_quzo.tasks.text_match import f1_of, words
-from hf_quzo.workflow.ordinary_prompts import PROMPTS
+from hf_quzo.workflow.run.ordinary_prompts import PROMPTS
 
 REPLY_TOKENS = 32
 _TOP_TOKENS = 16

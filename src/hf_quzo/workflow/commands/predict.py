@@ -7,13 +7,13 @@ from typing import Any
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Generation, Regression
 from hf_quzo.tasks.files import Source
-from hf_quzo.workflow.answers import check_output, free_names, rows_to_answer, with_answers
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.data import count_reasons
-from hf_quzo.workflow.opening import model_name
-from hf_quzo.workflow.pipes import STANDARD_STREAM, read_standard_input, write_standard_output
+from hf_quzo.workflow.files.answers import check_output, free_names, rows_to_answer, with_answers
+from hf_quzo.workflow.files.data import count_reasons
+from hf_quzo.workflow.files.opening import model_name
+from hf_quzo.workflow.files.pipes import STANDARD_STREAM, read_standard_input, write_standard_output
 from hf_quzo.workflow.predictor import Predictor, task_for
-from hf_quzo.workflow.preview import losses
+from hf_quzo.workflow.reports.preview import losses
 
 
 def predict(

@@ -6,7 +6,7 @@ from typing import Any
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Task
 from hf_quzo.tasks.files import Source
-from hf_quzo.workflow.data import Data, prepare_training, take_task_options
+from hf_quzo.workflow.files.data import Data, prepare_training, take_task_options
 
 
 def read_job(

@@ -10,9 +10,9 @@ from transformers import TrainerCallback
 
 from hf_quzo.tasks.intervals import mean_interval
 from hf_quzo.tasks.metrics import Scores, compare, gain
-from hf_quzo.workflow.forgetting import OrdinaryReplies
-from hf_quzo.workflow.job import Job, TaskTrainer
-from hf_quzo.workflow.output import RunFolder
+from hf_quzo.workflow.files.output import RunFolder
+from hf_quzo.workflow.run.forgetting import OrdinaryReplies
+from hf_quzo.workflow.run.job import Job, TaskTrainer
 
 PARTS = 4
 MOST_ROWS = 200

@@ -11,7 +11,7 @@ from hf_quzo.errors import check_format_version
 from hf_quzo.sharing import public_name
 from hf_quzo.tasks import Example
 from hf_quzo.workflow.console import clipped
-from hf_quzo.workflow.output import REPLIES_FILE
+from hf_quzo.workflow.files.output import REPLIES_FILE
 
 _VERSION = 1
 _SHOWN = 3

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_quzo.workflow.console import clipped, duration, gibibytes
-from hf_quzo.workflow.output import PLOT_FILE, REPLIES_FILE, RESULTS_FILE, SET_ASIDE_FOLDER
+from hf_quzo.workflow.files.output import PLOT_FILE, REPLIES_FILE, RESULTS_FILE, SET_ASIDE_FOLDER
 
 SHARES = {
     "accuracy": "accuracy",

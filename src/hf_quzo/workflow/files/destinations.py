@@ -10,7 +10,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.repositories import BASE_RECORD
 from hf_quzo.storage import refuse_inputs
 from hf_quzo.tasks.files.sources import documents_in, paths_in, split_files
-from hf_quzo.workflow.output import RUN_FILES, WEIGHTS_FILES
+from hf_quzo.workflow.files.output import RUN_FILES, WEIGHTS_FILES
 
 _VECTOR_FILE = "vector.json"
 
