@@ -26,8 +26,9 @@ CASES = {
     "e2e (generation), int8": {"task": "e2e", "model": SMALL, "weights": "int8"},
     "TREC, SmolLM2-1.7B, int4": {"task": "trec", "model": "HuggingFaceTB/SmolLM2-1.7B", "weights": "int4"},
 }
-# glibc keeps freed blocks of up to 32 MiB for itself unless it is told otherwise. LoRA gains the most from telling it.
-ROWS = {name: (case, {"MALLOC_MMAP_THRESHOLD_": "131072"}) for name, case in CASES.items()}
+# What the `quzo` command sets for itself. LoRA gets it too.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "2097152", "MALLOC_TRIM_THRESHOLD_": "33554432", "THP_MEM_ALLOC_ENABLE": "1"}
+ROWS = {name: (case, ALLOCATOR) for name, case in CASES.items()}
 ROWS |= {f"{name}, glibc's default": (case, {}) for name, case in CASES.items()}
 
 
