@@ -207,5 +207,5 @@ def _upgraded(record: dict[str, Any], identity: dict[str, Any]) -> dict[str, Any
     # It also chose the limits on length in another way.
     earlier = {name: value for name, value in dict(record["identity"]).items() if name not in _LIMITS}
     known = {name: earlier.get(name, value) for name, value in identity.items()}
-    progress = {name: record[name] for name in ("steps", "seconds") if name in record}
+    progress: dict[str, Any] = {name: record[name] for name in ("steps", "seconds") if name in record}
     return {"version": _VERSION, "identity": known, **progress}

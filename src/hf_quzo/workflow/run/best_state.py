@@ -12,7 +12,8 @@ from hf_quzo.tasks.intervals import mean_interval
 from hf_quzo.tasks.metrics import Scores, compare, gain
 from hf_quzo.workflow.files.output import RunFolder
 from hf_quzo.workflow.run.forgetting import OrdinaryReplies
-from hf_quzo.workflow.run.job import Job, TaskTrainer
+from hf_quzo.workflow.run.job import Job
+from hf_quzo.workflow.run.task_trainer import TaskTrainer
 
 PARTS = 4
 MOST_ROWS = 200

@@ -25,10 +25,11 @@ from hf_quzo.workflow.run.best_state import BestState
 from hf_quzo.workflow.run.forgetting import OrdinaryReplies, ReplyPair, encode_prompts
 from hf_quzo.workflow.run.general_text import general_loss
 from hf_quzo.workflow.run.held_out import score_model
-from hf_quzo.workflow.run.job import Job, TaskTrainer
+from hf_quzo.workflow.run.job import Job
 from hf_quzo.workflow.run.memory import peak_memory_bytes
 from hf_quzo.workflow.run.progress import ProgressBar, TimeLimit
 from hf_quzo.workflow.run.questions import write_questions
+from hf_quzo.workflow.run.task_trainer import TaskTrainer
 
 _RESULTS_VERSION = 2
 _CHECKPOINT_SETTINGS = {"save_strategy", "save_steps", "save_total_limit"}

@@ -1,0 +1,83 @@
+"""The trainer of `quzo train`."""
+
+import random
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers import PrinterCallback, TrainerCallback
+
+from hf_quzo.estimators.base import BatchLoss, Loss
+from hf_quzo.tasks import MultipleChoice, Preference
+from hf_quzo.training import QuZOConfig, QuZOTrainer
+from hf_quzo.workflow.console import Console
+from hf_quzo.workflow.run.held_out import score_model
+
+if TYPE_CHECKING:
+    from hf_quzo.workflow.run.job import Job
+
+
+class TaskTrainer(QuZOTrainer):
+    """Trains on a task's loss, and evaluates by its metrics."""
+
+    control: Any
+
+    def __init__(self, job: "Job", model: Any, config: QuZOConfig, callbacks: list[TrainerCallback]) -> None:
+        self.job = job
+        self._objective = job.scorer.for_tuning()
+        super().__init__(
+            model,
+            config,
+            data_collator=self._objective.collate,
+            train_dataset=job.train_rows,
+            eval_dataset=job.held_out_rows,
+            processing_class=job.tokenizer,
+            callbacks=callbacks,
+            peft_config=job.peft_config(),
+        )
+        self.model_accepts_loss_kwargs = False
+        self.remove_callback(PrinterCallback)
+
+    @property
+    def _train_rows(self) -> int:
+        return self.job.row_count
+
+    def take_baselines(self) -> None:
+        """Scores the pairs that the run will read. Call it once `max_steps` is set, and before the model changes."""
+        if not isinstance(self.job.data.task, Preference):
+            return
+        rows = self.job.train_rows
+        needed = self.args.max_steps * self.job.rows_per_step
+        if 0 < needed < len(rows):
+            rows = random.Random(self.args.seed).sample(rows, needed)
+        self.train_dataset = self.job.scorer.with_baselines(self.model, rows, self.job.eval_batch_size)
+
+    def restore_best(self) -> None:
+        """A checkpoint has updates that are not rounded in yet."""
+        self._load_best_model()
+        assert self._optimizer is not None
+        self._optimizer.finish(self.model)
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
+        return self._objective.loss(model, inputs)
+
+    def _loss_on(self, *args: Any) -> BatchLoss:
+        return replace(super()._loss_on(*args), is_text=isinstance(self.job.data.task, MultipleChoice))
+
+    def _row_losses(self, model: Any, inputs: dict[str, Any]) -> Loss:
+        return partial(self._objective.row_losses, model, inputs)
+
+    def _scored_positions(self, inputs: dict[str, Any]) -> Tensor:
+        scored = torch.zeros_like(inputs.get("decoder_input_ids", inputs["input_ids"]), dtype=torch.bool)
+        return scored.index_put_((inputs["rows"], inputs["positions"]), scored.new_ones(()))
+
+    def evaluate(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> dict[str, float]:
+        job = self.job
+        quiet = Console(quiet=True)
+        scores = score_model(self.model, job.data.task, job.scorer, job.held_out_rows, job.eval_batch_size, quiet, "")
+        metrics = {f"{metric_key_prefix}_{name}": v for name, v in scores.metrics.items() if isinstance(v, float)}
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
