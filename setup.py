@@ -10,7 +10,7 @@ OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 kernels = Extension(
     "hf_quzo.quant._kernels",
     sources=[f"{NATIVE}/kernels.c"],
-    depends=[f"{NATIVE}/{name}.h" for name in ("arm", "blocks", "product", "update", "x86")],
+    depends=[f"{NATIVE}/{name}.h" for name in ("arm", "blocks", "codebooks", "product", "update", "x86")],
     extra_compile_args=["-O3", "-fno-strict-aliasing", "-fno-trapping-math", *OPENMP],
     extra_link_args=OPENMP,
     optional=True,

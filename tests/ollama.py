@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -35,9 +36,10 @@ class Ollama:
         return done.stdout
 
     def create(self, name, modelfile):
-        """Only from files that are there, since Ollama would try to pull any other name."""
-        for line in modelfile.read_text().splitlines():
-            assert not line.startswith("FROM ") or (modelfile.parent / line.removeprefix("FROM ")).is_file()
+        """Only from files and models that are there, since Ollama would try to pull any other name."""
+        present = [model["name"] for model in self.client.get("/api/tags").json()["models"]]
+        for source in re.findall(r"(?m)^FROM (.*)", modelfile.read_text()):
+            assert source in present or (modelfile.parent / source).is_file()
         self.run("create", name, "-f", modelfile)
 
     def chat(self, name, messages, options=(), **more):

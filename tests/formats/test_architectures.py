@@ -3,13 +3,15 @@
 import math
 
 import numpy as np
+import peft
 import pytest
 import torch
+import what_opens
 from gguf_files import CASES, TOKENS, WIDTH, write_file
 from llama_cpp import log_probs_after, needs_llama_cpp, serving
 from runs import gain, trainer_for
 
-from hf_quzo import QuZOError, export_model, load_model
+from hf_quzo import QuZOError, export_model, load_model, merge_adapter
 from hf_quzo.cli import main
 from hf_quzo.gguf_file import GGUFFile
 from hf_quzo.modeling.gguf.architectures import ARCHITECTURES
@@ -80,6 +82,16 @@ def test_tensors_of_other_types_stay_at_their_size_and_come_back(tmp_path):
     assert all(np.array_equal(saved[key].read(), GGUFFile(path).tensors[key].read()) for key in frozen)
 
 
+def test_layers_of_other_types_are_tuned_by_an_adapter(tmp_path):
+    frozen = [f"blk.{index}.ffn_down.weight" for index in range(4)]
+    path = write_file(tmp_path / "x.gguf", frozen=frozen)
+    lora = peft.LoraConfig(target_modules=["down_proj"])
+    trainer = trainer_for(tmp_path / "run", model=str(path), max_steps=6, with_={"peft_config": lora})
+    assert gain(trainer) > 0
+    with pytest.raises(QuZOError, match=r"type F16.*gguf-lora"):
+        merge_adapter(trainer.model)
+
+
 def test_ollamas_names_and_vision_tensors_open_and_come_back(tmp_path):
     usual = {"rope.freq_base": 300.0, "rope.freq_base_swa": 20.0, "attention.layer_norm_rms_epsilon": 1e-6}
     ollamas = dict.fromkeys(usual) | {"rope.global.freq_base": 300.0, "rope.local.freq_base": 20.0}
@@ -127,3 +139,7 @@ def test_a_value_that_is_no_number_is_refused(key, tmp_path):
     values[3] = np.nan
     with pytest.raises(QuZOError, match=r"damaged.*number"):
         load_model(write_file(tmp_path / "x.gguf", "qwen2", {"rope.scaling.type": "none"}, tensors={key: values}))
+
+
+def test_the_manual_lists_what_opens():
+    assert what_opens.PAGE.read_text(encoding="utf-8") == what_opens.current_page()

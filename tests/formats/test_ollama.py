@@ -1,6 +1,8 @@
 """From a model in Ollama's store, and back into it."""
 
 import json
+import re
+import shlex
 
 import numpy as np
 import peft
@@ -9,9 +11,11 @@ import torch
 from gguf_files import CHATML, TOKENS, WIDTH, random_values, write_file
 from llama_cpp import log_probs_after, needs_llama_cpp, serving
 from ollama import needs_ollama, running_ollama
+from processes import ROOT
 from runs import trained
 
 from hf_quzo import QuZOError, load_model, load_tokenizer, workflow
+from hf_quzo.cli import main
 from hf_quzo.formats import export_gguf_adapter
 
 pytestmark = needs_ollama
@@ -167,7 +171,7 @@ def test_a_file_in_ollamas_own_names_computes_what_ollamas_engine_does(
     # Ollama's windows hold one token more than llama.cpp's and the models' own, so the text stays within them.
     keys |= {"attention.sliding_window": 256, "attention.sliding_window_pattern": None}
     create(ollama, "own", tmp_path, 'TEMPLATE """{{ .Prompt }}."""', case=case, keys=keys, renamed=renamed, kind="Q8_0")
-    chat = [{"role": "user", "content": "abcdefghijklmnpqstuvwxyz" * 4}]
+    chat = [{"role": "user", "content": ("abcdefghijklmnpqstuvwxyz" * 4)[:80]}]
     assert_same_tokens(ollama, "own", load_model("ollama:own"), load_tokenizer("ollama:own"), chat)
 
 
@@ -196,3 +200,24 @@ def test_a_missing_model_is_named_with_those_that_are_there(ollama, tmp_path):
     create(ollama, "base", tmp_path)
     with pytest.raises(QuZOError, match=r"ollama pull bass.*It has:.*[Bb]ase:latest"):
         load_model("ollama:bass")
+
+
+def test_the_tutorial_goes_from_ollama_to_ollama(ollama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    create(ollama, "smollm2:135m-instruct-q4_K_M", tmp_path, "PARAMETER num_predict 4", "PARAMETER num_thread 1")
+    page = (ROOT / "docs/tutorial-gguf.md").read_text(encoding="utf-8")
+    replies = []
+    for line in "".join(re.findall(r"(?s)```bash\n(.*?)```", page)).splitlines():
+        program, command, *arguments = shlex.split(line)
+        if program == "quzo":
+            shorter = ["--max_steps", "1", "--max_new_tokens", "2"] if "chats" in line else ["--max_steps", "1"]
+            assert main([command, *arguments, *(shorter if command == "train" else ())]) == 0
+        elif command == "create":
+            ollama.create(arguments[0], tmp_path / arguments[2])
+        else:
+            replies.append(ollama.run(command, *arguments))
+    assert len(replies) == 2
+    assert all(reply.strip() for reply in replies)
+    assert "prediction" in (tmp_path / "out/answers.csv").read_text().splitlines()[0]
+    assert "ADAPTER" in ollama.run("show", "small", "--modelfile")

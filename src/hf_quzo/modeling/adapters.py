@@ -19,7 +19,15 @@ from hf_quzo.modeling.structure import body_of, plain_name, replace_module, with
 from hf_quzo.modeling.weight_files import open_weights
 from hf_quzo.quant.frozen import QuantEmbedding
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
-from hf_quzo.repositories import ADAPTER_CONFIG, BASE_FOLDER, BASE_RECORD, commit_of, find_file, find_optional_file
+from hf_quzo.repositories import (
+    ADAPTER_CONFIG,
+    BASE_FOLDER,
+    BASE_RECORD,
+    WEIGHTS_FILE,
+    commit_of,
+    find_file,
+    find_optional_file,
+)
 
 FORMAT_VERSION = 2
 
@@ -54,7 +62,8 @@ def add_adapter(model: Any, config: Any) -> Any:
 
 def save_base_record(model: nn.Module, folder: str | Path) -> None:
     """Write the record beside a saved adapter, and the base too when its name would not bring back its codes."""
-    base, layers = without_peft(model), quantized_layers(model).values()
+    base = without_peft(model)
+    layers = quantized_layers(model).values()
     if not layers:
         return
     embedded = not base.name_or_path or any(layer.tuned for layer in layers)
@@ -85,7 +94,8 @@ def _save_base(base: Any, folder: Path) -> None:
     from safetensors.torch import save_file
 
     if source := gguf_source(base):
-        return source.save(base, folder)
+        source.save(base, folder)
+        return
     adapter_parts = {name for module in base.modules() for name in getattr(module, "adapter_layer_names", ())}
     tensors = dict([*base.named_parameters(), *base.named_buffers()])  # tied weights appear once
     persistent = {plain_name(name) for name in base.state_dict()}
@@ -97,9 +107,10 @@ def _save_base(base: Any, folder: Path) -> None:
     state |= {f"{plain_name(name)}.weight": torch.empty(0) for name in quantized_layers(base)}
     if plugin.describe(base).tied:
         state = {name: tensor for name, tensor in state.items() if name != "lm_head.codes"}
-    base.config.dtype, base.config.architectures = base.dtype, [type(base).__name__]
+    base.config.dtype = base.dtype
+    base.config.architectures = [type(base).__name__]
     base.config.save_pretrained(folder)
-    return save_file(state, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(state, folder / WEIGHTS_FILE, metadata={"format": "pt"})
 
 
 def is_adapter(name: str, **hub: Any) -> bool:
@@ -110,7 +121,8 @@ def load_adapter(name: str, load_base: Callable[..., Any], asked: dict[str, Any]
     """Load the base as it was recorded, except where `asked` says otherwise, and put the adapter on it."""
     from peft import PeftConfig, set_peft_model_state_dict
 
-    config, path = PeftConfig.from_pretrained(name, **hub), find_file(name, BASE_RECORD, **hub)
+    config = PeftConfig.from_pretrained(name, **hub)
+    path = find_file(name, BASE_RECORD, **hub)
     if (weights_path := find_file(name, "adapter_model.safetensors", **hub)) is None:
         raise QuZOError(f"{name} holds no adapter_model.safetensors. Save the adapter in the safetensors format.")
     file = open_weights(weights_path)

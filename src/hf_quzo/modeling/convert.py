@@ -32,7 +32,8 @@ def quantize(
         model = quantize(AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M"), "int4")
         ```
     """
-    grid, inner = grid_named(weights or "int8"), without_peft(model)
+    grid = grid_named(weights or "int8")
+    inner = without_peft(model)
     check_activations(activations)
     if (method := foreign_method(model)) is not None:
         raise QuZOError(
@@ -44,12 +45,8 @@ def quantize(
     ours = quantized_layers(model)
     if ours or _quanto_layers(inner):
         _adopt_quanto_layers(inner)
-        present = sorted(
-            {
-                plugin.describe(inner).weights,
-                *(layer.grid.name for layer in quantized_layers(model).values() if not layer.grid.gguf_type),
-            }
-        )
+        grids = {layer.grid.name for layer in quantized_layers(model).values() if not layer.grid.gguf_type}
+        present = sorted({plugin.describe(inner).weights, *grids})
         if not ours or activations is not None:
             plugin.attach(inner, activations)
         if weights is not None and weights not in present:
@@ -58,7 +55,8 @@ def quantize(
                 "start from the float model: quantizing twice loses accuracy."
             )
         return model
-    plan, body = plan_modules(model, grid.name, recipe), body_of(model)
+    plan = plan_modules(model, grid.name, recipe)
+    body = body_of(model)
     quantize_modules(inner, {body.get_submodule(name): planned for name, planned in plan.items()}, {})
     plugin.attach(inner, activations)
     return model
@@ -84,7 +82,8 @@ def _adopt_quanto_layers(model: Any) -> None:
     adopted = {name: codes_of(model.get_submodule(name), name) for name in names}  # may refuse, so change nothing yet
     for name, codes in adopted.items():
         replace_module(model, name, QuantLinear(codes, model.get_submodule(name).bias))
-    blocks, grid = block_layers(model), next(iter(adopted.values())).grid
+    blocks = block_layers(model)
+    grid = next(iter(adopted.values())).grid
     for name, layer in quantized_layers(model).items():
         if layer not in blocks.values():
             replace_module(model, name, float_layer(layer))

@@ -13,7 +13,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.gguf_file import GGUFFile
-from hf_quzo.modeling import adapters
+from hf_quzo.modeling import adapters, plugin
 from hf_quzo.modeling.calibration import calibrate
 from hf_quzo.modeling.convert import quantize
 from hf_quzo.modeling.gguf.architectures import read_config
@@ -72,7 +72,8 @@ def load_model(
     if (path := find_gguf(name, **hub)) is not None:
         if weights not in (None, "none", GGUF) or (auto_class and not auto_class.__name__.endswith("ForCausalLM")):
             raise QuZOError(f"{name} keeps its own types and its own head. Leave `weights` and `auto_class` unset.")
-        model = load_gguf(path, _in_ollama(name), activations, dtype, options.get("device_map"))
+        model, source = load_gguf(path, _in_ollama(name), dtype, options.get("device_map"))
+        plugin.attach(model, activations, source)
         model.name_or_path = model.config.name_or_path = name
         model.hub_commit = commit_in(path)
     elif adapters.is_adapter(name, **hub):
@@ -119,7 +120,9 @@ def _load_checkpoint(
 def _stream(model_type: Any, name: str, hub: dict[str, Any], **options: Any) -> Any:
     """`from_pretrained`, fed one tensor at a time. By itself it maps the files, whose pages then stay resident."""
     own = {key: value for key, value in options.items() if key in ("dtype", "quantization_config")}
-    if own["dtype"] == "auto" or any(map(options.get, _OTHER_ROUTES)) or not (tensors := lazy_tensors(name, **hub)):
+    can_stream = own["dtype"] != "auto" and not any(map(options.get, _OTHER_ROUTES))
+    tensors = lazy_tensors(name, **hub) if can_stream else None
+    if not tensors:
         return model_type.from_pretrained(name, **options)
     rest = {key: value for key, value in options.items() if key not in own}
     config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **rest)
@@ -230,6 +233,8 @@ def set_chat_template(tokenizer: Any, config: Any, template: str) -> None:
 
 def load_config(name: str) -> Any:
     """The config of a model, or of an adapter's base."""
-    name, hub = (name, {}) if find_gguf(name) else base_of(name)
-    path = find_gguf(name, **hub)
-    return _read_config(name, **hub) if path is None else Skeleton(GGUFFile(path)).model.config
+    if (path := find_gguf(name)) is None:
+        base, hub = base_of(name)
+        if (path := find_gguf(base, **hub)) is None:
+            return _read_config(base, **hub)
+    return Skeleton(GGUFFile(path)).model.config

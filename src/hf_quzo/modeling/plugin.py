@@ -62,7 +62,8 @@ class Quantizer(HfQuantizer):
         return device_map
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
-        record, body = self.quantization_config, body_of(model)
+        record = self.quantization_config
+        body = body_of(model)
         if self.pre_quantized and checkpoint_files:  # `load_model` gives none, and is how a new head is asked for
             _refuse_random_head(model)
         if record.modules is None:
@@ -71,9 +72,9 @@ class Quantizer(HfQuantizer):
         self._arrived: dict[nn.Module, dict[str, Any]] = {}
         self._vocabulary: dict[nn.Module, str] = {}
         if not self.pre_quantized:
-            for embedding in (module for module in self._waiting if isinstance(module, nn.Embedding)):
-                if type(head := model.get_output_embeddings()) is nn.Linear:
-                    self._vocabulary = dict.fromkeys((embedding, head), self._waiting[embedding])
+            for module, grid in self._waiting.items():
+                if isinstance(module, nn.Embedding) and type(model.get_output_embeddings()) is nn.Linear:
+                    self._vocabulary = {module: grid, model.get_output_embeddings(): grid}
             return
         for name in record.modules:
             old = body.get_submodule(name)
@@ -88,8 +89,8 @@ class Quantizer(HfQuantizer):
         guards = [name.replace(".", r"\.") + r"\.weight$" for name in (*record.modules, *quantized_layers(model))]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *guards}
 
-    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        owner, _dot, leaf = param_name.rpartition(".")
+    def param_needs_quantization(self, model: Any, param_name: str, **_options: Any) -> bool:
+        owner, _, leaf = param_name.rpartition(".")
         if leaf not in ("weight", *EXPERT_MATRICES):
             return False
         module = model.get_submodule(owner)
@@ -103,18 +104,21 @@ class Quantizer(HfQuantizer):
         return None if keeps_fp32 else super().get_new_dtype(converter, param, dtype)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        head, record = model.get_output_embeddings(), self.quantization_config
+        head = model.get_output_embeddings()
+        record = self.quantization_config
         if self.pre_quantized and isinstance(head, QuantLinear) and record.tied:
             head.codes = model.get_input_embeddings().codes
         if self.pre_quantized:
             _check_all_loaded(model)
         else:  # the vocabulary, fused experts, and any layer that the checkpoint lacks and transformers has initialised
             quantize_modules(model, self._waiting, self._arrived)
-        self._waiting, self._arrived, self._vocabulary = {}, {}, {}
+        self._waiting.clear()
+        self._arrived.clear()
+        self._vocabulary.clear()
         for name, (owner, leaf) in _unsaved_buffers(model).items():
-            if dtype := HALF_TYPES.get(self.quantization_config.half_buffers.get(name, "")):
+            if dtype := HALF_TYPES.get(record.half_buffers.get(name, "")):
                 setattr(owner, leaf, getattr(owner, leaf).to(dtype))
-        attach(model, self.quantization_config.activations)
+        attach(model, record.activations)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         record = describe(model)
@@ -139,27 +143,36 @@ class _QuantizeOnArrival(ConversionOps):
         self.hf_quantizer = quantizer
 
     def convert(self, input_dict: dict[str, Any], model: Any, missing_keys: set[str], **_: Any) -> dict[str, Any]:
-        rest, vocabulary = {}, self.hf_quantizer._vocabulary
+        rest = {}
         for key, value in input_dict.items():
             if not self.hf_quantizer.param_needs_quantization(model, key):
                 rest[key] = value
                 continue
-            (name, _dot, leaf), weight = key.rpartition("."), value[0] if isinstance(value, list) else value
-            old, waiting = model.get_submodule(name), self.hf_quantizer._waiting
-            if weight.shape != getattr(old, leaf).shape:
-                if vocabulary.pop(old, None) is None:
-                    raise QuZOError(f"{key} has shape {tuple(weight.shape)}, which does not match the model's config.")
-                rest[key] = value  # back in transformers' hands, with its `ignore_mismatched_sizes`
-            elif old in vocabulary:
-                codes = fit_codes(weight, stored_grid(vocabulary[old]))
-                self.hf_quantizer._arrived[old], rest[key] = {leaf: codes}, _stand_in(codes.data, old.weight)
-            elif leaf == "weight":
-                replace_module(model, name, quantized_module(old, waiting.pop(old), {leaf: weight}))
-            else:  # one of two matrices
-                codes = fit_codes(weight.flatten(0, 1), stored_grid(waiting[old]))
-                self.hf_quantizer._arrived.setdefault(old, {})[leaf] = codes
+            left_over = self._quantize(model, key, value[0] if isinstance(value, list) else value)
+            if left_over is not None:
+                rest[key] = left_over
             missing_keys.discard(key)
         return rest
+
+    def _quantize(self, model: Any, key: str, weight: Tensor) -> Tensor | None:
+        """Returns what transformers is still to load under that key."""
+        quantizer = self.hf_quantizer
+        name, _, leaf = key.rpartition(".")
+        old = model.get_submodule(name)
+        if weight.shape != getattr(old, leaf).shape:
+            if quantizer._vocabulary.pop(old, None) is None:
+                raise QuZOError(f"{key} has shape {tuple(weight.shape)}, which does not match the model's config.")
+            return weight  # back in transformers' hands, with its `ignore_mismatched_sizes`
+        if old in quantizer._vocabulary:
+            codes = fit_codes(weight, stored_grid(quantizer._vocabulary[old]))
+            quantizer._arrived[old] = {leaf: codes}
+            return _stand_in(codes.data, old.weight)
+        if leaf == "weight":
+            replace_module(model, name, quantized_module(old, quantizer._waiting.pop(old), {leaf: weight}))
+        else:  # one of two matrices
+            codes = fit_codes(weight.flatten(0, 1), stored_grid(quantizer._waiting[old]))
+            quantizer._arrived.setdefault(old, {})[leaf] = codes
+        return None
 
 
 def _stand_in(codes: Tensor, weight: Tensor) -> Tensor:
@@ -171,7 +184,8 @@ def _stand_in(codes: Tensor, weight: Tensor) -> Tensor:
 
 def _refuse_random_head(model: Any) -> None:
     """A model from `quzo train` answers in words. A pipeline would add a head to it that nothing has trained."""
-    config, name = model.config, type(model).__name__
+    config = model.config
+    name = type(model).__name__
     is_unnamed = config.id2label == {0: "LABEL_0", 1: "LABEL_1"}
     is_new = name.endswith(_HEADS) and name not in (config.architectures or ())
     if is_new and is_unnamed and find_optional_file(config.name_or_path, TASK_FILE):
@@ -183,7 +197,9 @@ def _refuse_random_head(model: Any) -> None:
 
 def _check_all_loaded(model: nn.Module) -> None:
     for name, layer in model.named_modules():
-        for part, tensor in layer.named_buffers(recurse=False) if isinstance(layer, QuantLinear | QuantTable) else ():
+        if not isinstance(layer, QuantLinear | QuantTable):
+            continue
+        for part, tensor in layer.named_buffers(recurse=False):
             if part != "anchor" and not getattr(tensor, "_is_hf_initialized", False):
                 raise QuZOError(f"The checkpoint lacks {name}.{part}, so it is incomplete. Copy or download it again.")
 

@@ -22,11 +22,17 @@ def check_activations(activations: str | None) -> str:
 
 @register_quantization_config(METHOD)
 class QuantizationRecord(QuantizationConfigMixin):
-    """`modules` gives each quantized layer's grid and `pending` the rank of its unrounded updates, if any.
+    """How a model is quantized. Layers are named from its body, so that the codes also load under another head.
 
-    Layers are named from the model's body, so that the codes also load under another head. `half_buffers` are those
-    that are not saved, such as rotary frequencies, and that `model.to(dtype)` has rounded. `tied` says that the head
-    shares a quantized embedding's codes. Until `modules` is known, `recipe` decides them.
+    Args:
+        weights: The grid that was asked for, or "gguf".
+        activations: "int8", "float" or "auto".
+        modules: Each quantized layer's grid.
+        pending: The rank of each layer's unrounded updates, if it has any.
+        half_buffers: Buffers that are not saved, such as rotary frequencies, and that `model.to(dtype)` has rounded.
+        format_version: Of the record that is being read.
+        recipe: Decides `modules` until that is known.
+        tied: Whether the head shares a quantized embedding's codes.
     """
 
     def __init__(

@@ -17,7 +17,9 @@ from hf_quzo.quant.frozen import QuantEmbedding, QuantExperts, QuantTable
 from hf_quzo.quant.linear import QuantLinear
 
 RECIPES = (1, 2)
-BLOCK, FOUR_BITS, EIGHT_BITS = 32, "Q4_1", "Q8_0"
+BLOCK = 32
+FOUR_BITS = "Q4_1"
+EIGHT_BITS = "Q8_0"
 EXPERT_MATRICES = ("gate_up_proj", "down_proj")
 
 
@@ -30,9 +32,8 @@ def plan_modules(model: Any, weights: str, recipe: int | None = None) -> dict[st
     if recipe == 1:
         return plan
     named = dict(body_of(model).named_modules())
-    plan |= {
-        name: FOUR_BITS if weights in ("int4", "int2") else EIGHT_BITS for name, m in named.items() if _is_experts(m)
-    }
+    expert_grid = FOUR_BITS if weights in ("int4", "int2") else EIGHT_BITS
+    plan |= {name: expert_grid for name, module in named.items() if _is_experts(module)}
     if weights == "int4":
         embedding = _plain_embedding(model)
         plan |= {
@@ -93,7 +94,9 @@ def quantize_head(model: Any, tied: bool, arrived: dict[str, Any] | None = None,
         model.set_output_embeddings(quantized_module(head, embedding.grid.name, shared, empty))
     model.resize_token_embeddings = _ResizeInFloat(model)
     # Otherwise transformers would try to tie float weights.
-    model.config.tie_word_embeddings, model.all_tied_weights_keys, model._tied_weights_keys = False, {}, None
+    model.config.tie_word_embeddings = False
+    model.all_tied_weights_keys = {}
+    model._tied_weights_keys = None
 
 
 def shares_codes(model: Any) -> bool:
@@ -107,14 +110,16 @@ def shares_codes(model: Any) -> bool:
 def float_embedding(embedding: QuantEmbedding) -> nn.Module:
     scaled = {} if embedding.scalar_embed_scale is None else {"embed_scale": embedding.scalar_embed_scale}
     plain = embedding.float_class(1, embedding.embedding_dim, None, **scaled).to(embedding.codes.device)
-    plain.num_embeddings, plain.padding_idx = embedding.num_embeddings, embedding.padding_idx
+    plain.num_embeddings = embedding.num_embeddings
+    plain.padding_idx = embedding.padding_idx
     plain.weight = nn.Parameter(embedding.weight.clone())
     return plain
 
 
 def float_vocabulary(model: Any) -> None:
     """Give the embedding and the head float weights again, so that tokens can be added or trained."""
-    embedding, tied = model.get_input_embeddings(), shares_codes(model)
+    embedding = model.get_input_embeddings()
+    tied = shares_codes(model)
     if not isinstance(embedding, QuantEmbedding):
         return
     model.set_input_embeddings(float_embedding(embedding))
@@ -129,8 +134,10 @@ def float_vocabulary(model: Any) -> None:
 
 def adopt_modules(model: Any, source: Any) -> None:
     """Take over the quantized modules of the same model under another recipe. Adapters stay where they are."""
-    ours, theirs = without_peft(model), without_peft(source)
-    body, wanted = body_of(model), modules_of(source).keys() | modules_of(model).keys()
+    ours = without_peft(model)
+    theirs = without_peft(source)
+    body = body_of(model)
+    wanted = modules_of(source).keys() | modules_of(model).keys()
     given = {plain_name(name): part for name, part in body_of(source).named_modules()}  # the innermost comes last
     places = {plain_name(name): name for name, _ in body.named_modules()}
     for name in wanted:
@@ -138,7 +145,8 @@ def adopt_modules(model: Any, source: Any) -> None:
     if isinstance(ours.get_output_embeddings(), QuantLinear) or isinstance(theirs.get_output_embeddings(), QuantLinear):
         ours.set_output_embeddings(theirs.get_output_embeddings().to(ours.device))
         ours.config.tie_word_embeddings = theirs.config.tie_word_embeddings
-        ours.all_tied_weights_keys, ours._tied_weights_keys = theirs.all_tied_weights_keys, theirs._tied_weights_keys
+        ours.all_tied_weights_keys = theirs.all_tied_weights_keys
+        ours._tied_weights_keys = theirs._tied_weights_keys
 
 
 class _ResizeInFloat:
@@ -172,6 +180,7 @@ def _is_experts(module: Any) -> bool:
     if shapes.keys() != set(EXPERT_MATRICES) or not hasattr(module, "act_fn") or len(shapes["down_proj"]) != 3:
         return False
     count, width, inner = shapes["down_proj"]
-    is_usual = getattr(getattr(module, "_apply_gate", None), "__name__", "_default").startswith("_default")
-    is_usual &= not getattr(module, "is_transposed", False) and getattr(module, "is_concatenated", True)
-    return is_usual and shapes["gate_up_proj"] == (count, 2 * inner, width) and width % BLOCK == inner % BLOCK == 0
+    has_usual_gate = getattr(getattr(module, "_apply_gate", None), "__name__", "_default").startswith("_default")
+    has_usual_order = not getattr(module, "is_transposed", False) and getattr(module, "is_concatenated", True)
+    fits_blocks = width % BLOCK == 0 and inner % BLOCK == 0
+    return has_usual_gate and has_usual_order and fits_blocks and shapes["gate_up_proj"] == (count, 2 * inner, width)

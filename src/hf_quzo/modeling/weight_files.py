@@ -23,12 +23,11 @@ def lazy_tensors(name: str, **hub: Any) -> dict[str, Any] | None:
     if (single := find_optional_file(name, WEIGHTS_FILE, **hub)) is not None:
         paths = [single]
     elif (index := find_optional_file(name, WEIGHTS_INDEX, **hub)) is not None:
-        shards = {
-            shard: find_file(name, shard, **hub) for shard in {*json.loads(index.read_bytes())["weight_map"].values()}
-        }
-        for shard in (shard for shard, path in shards.items() if path is None):
-            raise QuZOError(f"{name} lacks {shard}, so it is incomplete. Copy or download it again.")
-        paths = sorted(filter(None, shards.values()))
+        paths = []
+        for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+            if (path := find_file(name, shard, **hub)) is None:
+                raise QuZOError(f"{name} lacks {shard}, so it is incomplete. Copy or download it again.")
+            paths.append(path)
     else:
         return None
     return {key: file.get_slice(key) for file in map(open_weights, paths) for key in file.keys()}

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.gguf_file import GGUFFile
-from hf_quzo.modeling import plugin
 from hf_quzo.modeling.gguf.skeleton import Skeleton
 from hf_quzo.modeling.gguf.source import GGUFSource, restore_pending
 from hf_quzo.modeling.gguf.values import read_blocks, read_floats
@@ -27,8 +26,8 @@ logger = logging.getLogger(__name__)
 
 
 def load_gguf(
-    path: Path, ollama: OllamaModel | None, activations: str | None, dtype: torch.dtype | str | None, device_map: Any
-) -> Any:
+    path: Path, ollama: OllamaModel | None, dtype: torch.dtype | str | None, device_map: Any
+) -> tuple[Any, GGUFSource]:
     if isinstance(device_map, dict) or device_map in ("balanced", "sequential"):
         raise QuZOError("A GGUF model lies on one device. Give that one as device_map.")
     file = GGUFFile(path)
@@ -51,9 +50,7 @@ def load_gguf(
     if device_map == "auto":
         device_map = "cuda" if torch.cuda.is_available() else "cpu"
     model.to(device_map)
-    source = GGUFSource.of(file, skeleton.map, vocabulary, ollama)
-    plugin.attach(model, activations, source)
-    return model.eval()
+    return model.eval(), GGUFSource.of(file, skeleton.map, vocabulary, ollama)
 
 
 def _check_tunable(skeleton: Skeleton) -> None:

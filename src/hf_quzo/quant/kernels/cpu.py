@@ -63,6 +63,16 @@ def dequantize(blocks: Tensor, gguf_type: int, shape: tuple[int, int]) -> Tensor
     return out
 
 
+def dequantize_by_codebook(blocks: Tensor, gguf_type: int, shape: tuple[int, int], codebook: Tensor) -> Tensor:
+    """For the IQ2 and IQ3 types, whose blocks have 256 weights."""
+    blocks = blocks.contiguous()
+    out = torch.empty(shape, dtype=torch.float32)
+    source, entries, target = _pointers(blocks, codebook, out)
+    sizes = map(ctypes.c_int64, (out.numel() // 256, blocks.shape[1] * 256 // shape[1]))
+    _library().dequantize_by_codebook(ctypes.c_int64(gguf_type), source, *sizes, entries, target)
+    return out
+
+
 def add_rounded(codes: Tensor, change: Tensor, scale: Tensor, noise: Tensor, offset: float) -> tuple[int, int]:
     """Adds `change` to contiguous int8 `codes` in place. Returns how many changed and how many were clamped."""
     change = change.contiguous()

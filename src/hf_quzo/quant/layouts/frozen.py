@@ -9,8 +9,10 @@ from torch import Tensor
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.quant.grids import Grid
+from hf_quzo.quant.kernels import cpu
 from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS, Blocks
 
+CODEBOOK_TYPES = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS")
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -26,6 +28,10 @@ class FrozenBlocks(Blocks):
         data = self.data[rows or slice(None)]
         if self.grid.name in _FLOATS:
             return data.view(_FLOATS[self.grid.name]).to(torch.float32, copy=True)
+        if self.grid.name in CODEBOOK_TYPES and cpu.variants():
+            shape = (len(data), self.shape[1])
+            weights = cpu.dequantize_by_codebook(data.cpu(), self.grid.gguf_type, shape, _codebook(self.grid.name))
+            return weights.to(data.device)
         import gguf
 
         values = gguf.dequantize(data.cpu().numpy(), gguf.GGMLQuantizationType[self.grid.name])
@@ -37,6 +43,15 @@ class FrozenBlocks(Blocks):
     @property
     def format(self) -> NoReturn:
         raise QuZOError(f"A tensor of the type {self.grid.name} cannot be changed in place. Tune a LoRA adapter on it.")
+
+
+@functools.cache
+def _codebook(kind: str) -> Tensor:
+    import gguf
+
+    quantizer = getattr(gguf.quants, kind)
+    quantizer.init_grid()
+    return torch.tensor(quantizer.grid, dtype=torch.float32).flatten()
 
 
 @functools.cache

@@ -62,6 +62,7 @@ static void round_row(const float *x, int64_t blocks, int8_t *out, BlockInfo *in
 }
 
 #include "blocks.h"
+#include "codebooks.h"
 #include "update.h"
 
 #define NAME(name) name##_neon

@@ -42,6 +42,7 @@ BASELINE static void round_row(const float *x, int64_t blocks, int8_t *out, Bloc
 }
 
 #include "blocks.h"
+#include "codebooks.h"
 #include "update.h"
 
 #define NAME(name) name##_avx2
