@@ -14,8 +14,11 @@ from hf_quzo.blackbox.user.schedule import schedule_for
 from hf_quzo.tasks import TaskOptions
 
 
+BIAS = np.array([6, 0])
+
+
 class Recording:
-    """A back end whose scores are random, and linear in the vector. It keeps each request's texts."""
+    """A back end whose scores are random, linear in the vector, and biased. It keeps each request's texts."""
 
     def __init__(self):
         self.requests = []
@@ -26,7 +29,7 @@ class Recording:
     def score(self, vectors, inputs, truncate):
         self.requests.append([item["text"] for item in inputs])
         slopes = [np.random.default_rng(list(item["text"].encode())).normal(size=(2, 9)) for item in inputs]
-        return [[(slope @ [1, *vector]).tolist() for slope in slopes] for vector in vectors]
+        return [[(slope @ [1, *vector] + BIAS).tolist() for slope in slopes] for vector in vectors]
 
 
 def tune(backend, folder, rows, **settings):
@@ -51,17 +54,21 @@ def test_random_labels_claim_no_gain_and_lose_no_vector(seed, tmp_path, capsys):
     assert "no gain is claimed" in printed
 
 
-def test_a_real_gain_is_claimed(tmp_path):
-    backend = Recording()
-    rows = random_rows(500, 0)
+def learnable_rows(count):
+    """Labelled by the back end's own scores under some vector, without the bias."""
+    rows = random_rows(count, 0)
     inputs = [{"text": f"Text: {row['text']}\nLabel:"} for row in rows]
-    truth = np.argmax(backend.score([[9.0] + [0] * 7], inputs, False)[0], 1)
-    results = tune(backend, tmp_path, [row | {"label": "ab"[gold]} for row, gold in zip(rows, truth, strict=True)])
+    scores = np.array(Recording().score([[9.0] + [0] * 7], inputs, False)[0])
+    return [row | {"label": "ab"[gold]} for row, gold in zip(rows, (scores - BIAS).argmax(1), strict=True)]
+
+
+def test_a_real_gain_is_claimed(tmp_path):
+    results = tune(Recording(), tmp_path, learnable_rows(500))
     assert results["comparison"]["verdict"] == "better"
 
 
 def test_the_scored_rows_have_no_say_in_the_vector_or_its_calibration(tmp_path):
-    rows = random_rows(200, 0)
+    rows = learnable_rows(200)
     scored = schedule_for(len(rows), 100, 32, 9, 0).scored
     swapped = [dict(row) for row in rows]
     for index, other in zip(scored, reversed(scored), strict=True):  # the classes keep their sizes
@@ -69,6 +76,7 @@ def test_the_scored_rows_have_no_say_in_the_vector_or_its_calibration(tmp_path):
     first = tune(Recording(), tmp_path / "first", rows)
     second = tune(Recording(), tmp_path / "second", swapped)
     assert first["after"] != second["after"]
+    assert "calibration" in json.loads((tmp_path / "first/vector.json").read_text())
     assert (tmp_path / "first/vector.json").read_text() == (tmp_path / "second/vector.json").read_text()
 
 

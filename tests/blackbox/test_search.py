@@ -58,7 +58,7 @@ def test_calibration_undoes_a_bias_and_swapped_words():
 
 def test_calibration_magnifies_scores_that_differ_little():
     targets = np.eye(2)[np.arange(60) % 2]
-    scores = targets / 60
+    scores = targets / 80
     assert softmax(Calibration.fit(scores, targets, np.ones(60))(scores), 1)[0, 0] > 0.8
 
 
