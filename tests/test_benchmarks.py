@@ -15,7 +15,7 @@ from benchmarks import llama_cpp, materials, tables, tuning
 from benchmarks.contest import Contest, LoRA
 from benchmarks.materials import MATERIALS, Material, Question, chat
 from benchmarks.runner import Runner
-from benchmarks.suites import assistant, directions, paper_rule, quality, steps
+from benchmarks.suites import assistant, directions, memory, paper_rule, quality, steps
 
 
 class InProcess(Runner):
@@ -208,6 +208,12 @@ def test_each_method_s_step_is_timed(method, base):
     result = steps.time_method(base, "int4", method)
     assert result["seconds"] > 0
     assert result["peak"] > 2**20
+
+
+def test_prediction_and_lora_are_measured_on_what_training_saved(base, tmp_path):
+    for command in ("train", "predict", "lora"):
+        assert memory.peak_of(command, "sst2", base, "int4", str(tmp_path / "out"))["peak"] >= 0
+    assert json.loads((tmp_path / "out/results.json").read_text())["steps"] == memory.STEPS
 
 
 def test_the_long_runs_give_curves_and_a_plot(base, tmp_path):

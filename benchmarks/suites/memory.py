@@ -24,7 +24,7 @@ CASES = {
         "weights": "int4",
     },
     "e2e (generation), int8": {"task": "e2e", "model": SMALL, "weights": "int8"},
-    "TREC, SmolLM2-1.7B, int4": {"task": "trec", "model": "HuggingFaceTB/SmolLM2-1.7B", "weights": "int4"},
+    "SST-2, SmolLM2-1.7B, int4": {"task": "sst2", "model": "HuggingFaceTB/SmolLM2-1.7B", "weights": "int4"},
 }
 # What the `quzo` command sets for itself. LoRA gets it too.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "2097152", "MALLOC_TRIM_THRESHOLD_": "33554432", "THP_MEM_ALLOC_ENABLE": "1"}
