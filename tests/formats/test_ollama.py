@@ -38,14 +38,14 @@ GO = {
     "one exchange at a time": "{{ if .System }}<<{{ .System }}>>\n{{ end }}{{ with .Prompt }}Q: {{ . }}\n{{ end }}"
     "A: {{ .Response }}<|fin|>\n",
     "the last reply left open": """{{- if or .System .Tools }}<|im_start|>system
-{{ .System }}{{ range .Tools }} {{ .Function.Name }}{{ end }}<|im_end|>
+{{ .System }}{{ range .Tools }} {{ .Function.Name | toTypeScriptType }}{{ end }}<|im_end|>
 {{ end }}
 {{- /* the turns */ -}}
-{{- $turn := 0 }}
+{{- $turn := -1 -}}
 {{- range $i, $m := .Messages }}
 {{- $last := eq (len (slice $.Messages $i)) 1 -}}
 {{- if eq .Role "system" }}{{ continue }}
-{{- else if eq $m.Role "user" "tool" }}<|im_start|>user{{ $turn = $i }}
+{{- else if eq $m.Role "user" "tool" }}<|im_start|>user {{- " "}}{{ $turn = $i }}
 {{ .Content }}<|im_end|>
 {{ else }}<|im_start|>bot {{ (index $.Messages $turn).Role | json }}
 {{ .Content }}{{ if not $last }}<|im_end|>

@@ -218,4 +218,7 @@ def _call(function: str, operands: list[str]) -> str:
             return " ~ ".join(operands)
         case "currentDate", _:
             return "strftime_now('%Y-%m-%d')"
-    raise ValueError
+        case "define" | "template" | "block", _:
+            raise ValueError
+    # Most such functions serve only chats with tools, so the others can still be rendered.
+    return f"raise_exception('hf_quzo does not know the function {function} of Ollama templates')"

@@ -33,6 +33,8 @@ def served_template(model: OllamaModel, own: str | None, tokens: ChatTokens) -> 
         return None
     try:
         translated = _closing_replies(to_jinja(model.template), tokens)
+        if tokens.render(translated, EXCHANGE) is None:
+            raise Untranslatable("a function that hf_quzo does not know")
     except Untranslatable as part:
         logger.warning("The template of %s holds %s, so the result will have another template.", model.name, part)
         return None
@@ -108,5 +110,10 @@ def _closing_replies(template: str, tokens: ChatTokens) -> str:
     longer = tokens.render(template, (*EXCHANGE, "user")) or ""
     between = longer.partition(MARKS["assistant"])[2].partition(MARKS["user"])[0]
     end = tokens.first_marker(between)
-    closing = between.partition(end)[0] + end if end else tokens.special.get("eos_token", "")
+    if end is None:
+        closing = tokens.special.get("eos_token", "")
+    elif end == "<|end|>" and "<|return|>" in tokens.markers:  # gpt-oss writes one, and is later shown the other
+        closing = "<|return|>"
+    else:
+        closing = between.partition(end)[0] + end
     return template + f"{{% if messages[-1].role == 'assistant' %}}{{{{ {jinja_string(closing)} }}}}{{% endif %}}"

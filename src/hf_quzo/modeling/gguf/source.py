@@ -124,6 +124,10 @@ class GGUFSource:
         if ollama and ollama.projector:
             shutil.copyfile(ollama.projector, draft / PROJECTOR_FILE)
             sources.append(f"FROM ./{PROJECTOR_FILE}")
+        if self.map.architecture == "gemma4":
+            sources.append(
+                "# Ollama prompts every Gemma 4 as that model's own template does, and passes over TEMPLATE."
+            )
         (draft / MODELFILE).write_bytes(modelfile(sources, self.prompting.modelfile_settings(template)).encode())
 
 
