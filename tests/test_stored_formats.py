@@ -12,8 +12,6 @@ from tiny import logits_of
 
 from hf_quzo import Predictor, load_model
 from hf_quzo.blackbox import Provider, predict
-from hf_quzo.tasks import load_task
-from hf_quzo.tasks.task_file import task_as_json
 
 ROWS = [{"text": "good"}, {"text": "bad"}]
 every_version = pytest.mark.parametrize("version", ["v1", "v2"])
@@ -47,9 +45,3 @@ def test_a_stored_vector_works_with_its_generator(expected):
 @pytest.mark.parametrize("version", ["v2"])
 def test_a_stored_gguf_file_answers_by_its_own_task(expected):
     assert Predictor.from_pretrained("model.gguf")("t 3") == pytest.approx(expected["prediction"], rel=1e-3)
-
-
-@pytest.mark.parametrize("kind", ["generation", "multi_label", "preference", "regression", "text"])
-def test_a_stored_task_opens_whole(kind):
-    path = ROOT / f"tests/stored/v2/tasks/{kind}.json"
-    assert json.loads(task_as_json(load_task(path))).items() >= json.loads(path.read_text()).items()

@@ -13,7 +13,6 @@ from hf_quzo.blackbox.user.private import read_private
 from hf_quzo.blackbox.user.schedule import schedule_for
 from hf_quzo.tasks import TaskOptions
 
-
 BIAS = np.array([6, 0])
 
 

@@ -1,4 +1,3 @@
-import peft
 import pytest
 import transformers as hf
 from runs import gain, rows, trainer_for
@@ -47,8 +46,3 @@ def test_probe_learns_in_the_decoder_of_bart(tmp_path):
     trainer = trainer_for(tmp_path, model=model, with_=dict.fromkeys(("train_dataset", "eval_dataset"), rows("t5")))
     assert gain(trainer) > 0.15
     assert trainer.estimator.name == "probe"
-
-
-def test_pefts_default_layers_get_a_warning_that_names_better_ones(tmp_path):
-    with pytest.warns(UserWarning, match=r"target_modules=\['down_proj', 'o_proj'\]"):
-        trainer_for(tmp_path, with_={"peft_config": peft.LoraConfig()})

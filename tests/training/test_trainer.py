@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import datasets
@@ -10,7 +11,7 @@ from tiny import logits_of, save_tiny, tiny_model
 from hf_quzo import DivergenceError, QuZOConfig, QuZOError, QuZOTrainer, load_model, quantize
 from hf_quzo.quant import quantized_layers
 
-ESTIMATORS = ["probe", "qrge2", "qrge1", "mezo"]
+ESTIMATORS = ["probe", "backprop", "qrge2", "qrge1", "mezo"]
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4", "int2", "float8"])
@@ -73,7 +74,7 @@ def test_logs_show_the_share_of_codes_that_changed(tmp_path):
 
 
 @pytest.mark.parametrize("estimator", ["probe", "qrge2"])
-def test_steps_use_no_dropout_no_global_randomness_and_no_graph_in_the_blocks(estimator, tmp_path):
+def test_steps_use_no_dropout_and_no_global_randomness(estimator, tmp_path):
     seen, states = [], []
 
     class Watch(hf.TrainerCallback):
@@ -84,7 +85,9 @@ def test_steps_use_no_dropout_no_global_randomness_and_no_graph_in_the_blocks(es
 
     trainer = trainer_for(tmp_path, "gpt2", estimator=estimator, with_={"callbacks": [Watch()]}, max_steps=1)
     for layer in quantized_layers(trainer.model).values():
-        layer.register_forward_hook(lambda module, _, output: seen.append(output.requires_grad or module.training))
+        layer.register_forward_hook(
+            lambda module, _, output: seen.append(module.training or (output.requires_grad and estimator == "qrge2"))
+        )
     trainer.train()
     assert seen and not any(seen)
     assert torch.equal(*states)
@@ -181,9 +184,16 @@ def spoiling(steps):
 
 @pytest.mark.parametrize("estimator", ["probe", "qrge2"])
 def test_a_non_finite_loss_skips_its_update(estimator, tmp_path, caplog):
-    trainer = trained(tmp_path, trainer=spoiling({0, 2}), estimator=estimator, pending_rank=0, max_steps=4)
-    assert [math.isnan(loss) for loss in logged(trainer, "loss")] == [True, False, True, False]
-    assert [share > 0 for share in logged(trainer, "codes_changed")] == [False, True, False, True]
+    states = []
+
+    class Watch(hf.TrainerCallback):
+        def on_step_begin(self, *_, model, **__):
+            states.append(snapshot(model))
+
+    watched = {"callbacks": [Watch()]}
+    trainer = trained(tmp_path, trainer=spoiling({0, 2}), with_=watched, estimator=estimator, max_steps=8)
+    assert [math.isnan(loss) for loss in logged(trainer, "loss")[:4]] == [True, False, True, False]
+    assert [same(*pair) for pair in itertools.pairwise(states[:5])] == [True, False, True, False]
     assert "step 3 is not finite" in caplog.text
 
 

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 
+from hf_quzo.estimators.backprop import Backprop
 from hf_quzo.estimators.base import (
     ESTIMATORS,
     Estimator,
@@ -14,7 +15,8 @@ from hf_quzo.estimators.base import (
     Unsupported,
     register,
 )
-from hf_quzo.estimators.probe import Probe, ProbeConfig
+from hf_quzo.estimators.factors.config import ProbeConfig
+from hf_quzo.estimators.probe.estimator import Probe
 from hf_quzo.estimators.qrge import QRGE1, QRGE2, DirectionEstimator, MeZO
 from hf_quzo.estimators.quick_qrge import QuickQRGE2
 from hf_quzo.estimators.targets import Dense, LowRank, Target
@@ -26,6 +28,7 @@ __all__ = [
     "ESTIMATORS",
     "QRGE1",
     "QRGE2",
+    "Backprop",
     "Dense",
     "DirectionEstimator",
     "Estimator",

@@ -30,13 +30,13 @@ class BatchLoss:
     """A `Loss` that knows its (batch, tokens) mask of scored positions, which saves an estimator looking for them.
 
     `by_row` gives the loss in parts that add up to it: one for each row, or for each equal run of rows.
-    `is_text` says that the scored tokens are free text, where they are so few that they would be taken for labels.
+    `input_weight` says how much its tokens count, beside a step's data, among those that an update should spare.
     """
 
     compute: Loss
     scored: Tensor | None = None
     by_row: Loss | None = None
-    is_text: bool = False
+    input_weight: float = 1.0
 
     def __call__(self) -> Tensor:
         return self.compute()
@@ -57,7 +57,6 @@ class Settings:
         target_modules: The layers to tune.
         pending_rank: In which updates accumulate before they are rounded.
         seed: The run's seed.
-        train_rows: The length of the training set, if it has one.
 
     Example:
         ```python
@@ -71,7 +70,6 @@ class Settings:
     target_modules: selection.Patterns = None
     pending_rank: int | None = None
     seed: int = 0
-    train_rows: int | None = None
 
 
 @dataclass(frozen=True)
@@ -148,7 +146,7 @@ class Estimator(ABC):
     """
 
     learning_rate: float
-    settling = 0.25  # the last part of a run, over which pending updates are rounded in from the bottom layer up
+    merge_fraction = 0.25  # the last part of a run, over which pending updates are rounded in from the bottom layer up
 
     @property
     def name(self) -> str:
@@ -156,15 +154,17 @@ class Estimator(ABC):
 
     def attach(self, model: nn.Module, settings: Settings) -> None:
         """Called before training. Raises `Unsupported` if the model does not suit."""
-        self.settings, self.weight_size = settings, selection.weight_size(model)
+        self.settings = settings
+        self.weight_size = selection.weight_size(model)
         self._model = model
         if not hasattr(type(self), "learning_rate") and "learning_rate" not in vars(self):
             self.learning_rate = RELATIVE_RATE * self.weight_size
-        self.state: dict[str, Any] = {}
+        self.state: Any = {}
         self.targets = self.find_targets(model)
 
     def find_targets(self, model: nn.Module) -> list[Target]:
-        settings, floats = self.settings, selection.float_targets(model, selection.float_parameters(model))
+        settings = self.settings
+        floats = selection.float_targets(model, selection.float_parameters(model))
         if has_adapter(model):
             return floats
         layers = selection.chosen_layers(model, settings.target_modules)
@@ -178,6 +178,10 @@ class Estimator(ABC):
     def conclude(self) -> bool:
         """Called if the batches run out while `check` still asks for more. True if `state` is settled even so."""
         return False
+
+    def state_dict(self) -> dict[str, Any]:
+        """`state` as `adopt` takes it. It is a plain dict, since checkpoints are read without unpickling classes."""
+        return dict(self.state) if isinstance(self.state, dict) else dict(vars(self.state))
 
     def adopt(self, state: dict[str, Any]) -> None:
         """Go on from a checkpoint's state, or from the one that all processes agree on after `check`."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_quzo.estimators.targets import Dense
-from hf_quzo.quant import cpu_kernel
+from hf_quzo.quant.kernels import cpu
 from hf_quzo.quant.randomness import Stream
 
 ENTRIES = 2**16
@@ -30,5 +30,5 @@ def low_bit_normal(stream: Stream, shape: tuple[int, ...], bits: int, rounding: 
     tables, scale = rounding_tables(bits, stream.device)
     values = torch.empty(shape, dtype=torch.int8, device=stream.device)
     for part in values.view(-1).split(DRAWN_AT_ONCE):
-        part.copy_(cpu_kernel.lookup(tables[rounding], stream.bits(part.shape, torch.int16)))
+        part.copy_(cpu.lookup(tables[rounding], stream.bits(part.shape, torch.int16)))
     return Dense(values, scale)

@@ -107,7 +107,7 @@ class QuickQRGE2(QRGE2):
         layer: Any = self._model.get_submodule(name)
         target = PendingTarget(name, layer, len(inputs["directions"]), self.settings.seed)
         directions = inputs["directions"].to(target.device).contiguous()
-        target.aim(directions, torch.cat([directions, inputs["strongest"].to(directions)]))
+        target.set_subspace(directions, torch.cat([directions, inputs["strongest"].to(directions)]))
         if "outputs" not in self.state:  # so that fewer layers move the model as far as all of them did
             target.unit = math.sqrt((len(self._plain) - len(self._floats)) / len(self.state["inputs"]))
         return target

@@ -42,18 +42,25 @@ def chosen_layers(model: nn.Module, patterns: Patterns) -> dict[str, QuantLinear
     return chosen
 
 
+def affordable_rank(model: nn.Module, layers: Iterable[QuantLinear], usual: int) -> int:
+    """`usual`, or less where factors of that rank would take more than a small part of the model's bytes."""
+    model_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    allowance = max(PENDING_FRACTION * model_bytes, PENDING_ALLOWANCE)
+    bytes_a_rank = 4 * sum(layer.in_features + layer.out_features for layer in layers)
+    return max(1, min(usual, int(allowance / max(bytes_a_rank, 1))))
+
+
 def layer_targets(
     model: nn.Module, layers: dict[str, QuantLinear], rank: int | None, seed: int, usual_rank: int
 ) -> list[Target]:
-    """Unless `rank` is given, updates accumulate beside coarse grids only, within a small part of the model's bytes."""
-    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    bytes_a_rank = 4 * sum(layer.in_features + layer.out_features for layer in layers.values())
-    fitting = max(1, min(usual_rank, int(max(PENDING_FRACTION * size, PENDING_ALLOWANCE) / max(bytes_a_rank, 1))))
-    ranks = {name: fitting * layer.grid.coarse if rank is None else rank for name, layer in layers.items()}
-    return [
-        PendingTarget(name, layer, ranks[name], seed) if ranks[name] else CodesTarget(name, layer)
-        for name, layer in layers.items()
-    ]
+    """Unless `rank` is given, updates accumulate beside coarse grids only."""
+    on_coarse_grids = affordable_rank(model, layers.values(), usual_rank)
+    targets: list[Target] = []
+    for name, layer in layers.items():
+        usual = on_coarse_grids if layer.grid.coarse else 0
+        chosen = usual if rank is None else rank
+        targets.append(PendingTarget(name, layer, chosen, seed) if chosen else CodesTarget(name, layer))
+    return targets
 
 
 def float_parameters(model: nn.Module) -> dict[str, nn.Parameter]:

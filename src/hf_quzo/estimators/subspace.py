@@ -36,4 +36,6 @@ def aim_at_strong_inputs(model: nn.Module, targets: list[PendingTarget]) -> None
 def _aim(target: PendingTarget, _layer: nn.Module, arguments: tuple[Tensor]) -> None:
     x = nn.functional.normalize(arguments[0].flatten(0, -2).float(), dim=1)
     if len(x) >= target.shape[1] and x.isfinite().all():
-        target.aim(torch.linalg.svd(for_solving(x), full_matrices=False).Vh[: target.shape[1]].contiguous().to(x))
+        target.set_subspace(
+            torch.linalg.svd(for_solving(x), full_matrices=False).Vh[: target.shape[1]].contiguous().to(x)
+        )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hf_quzo.quant import matmul
 from hf_quzo.quant.grids import GRIDS
-from hf_quzo.quant.layouts.base import Tally, add_to_codes
+from hf_quzo.quant.layouts.base import RoundingStats, add_to_codes
 from hf_quzo.quant.layouts.quanto import Int8Codes
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.pending import round_pending, truncated_sum
@@ -64,7 +64,15 @@ class LowRank:
         return self.left[rows] @ self.right
 
 
-Change = Dense | LowRank
+@dataclass
+class FactorSteps:
+    """What to add to each of a `FactorTarget`'s factors."""
+
+    left: Tensor
+    right: Tensor
+
+
+Change = Dense | LowRank | FactorSteps
 
 
 class Target(ABC):
@@ -83,7 +91,10 @@ class Target(ABC):
     """
 
     def __init__(self, name: str, module: nn.Module, shape: tuple[int, ...], unit: float = 1.0) -> None:
-        self.name, self.module, self.shape, self.unit = name, module, shape, unit
+        self.name = name
+        self.module = module
+        self.shape = shape
+        self.unit = unit
 
     @property
     @abstractmethod
@@ -94,11 +105,11 @@ class Target(ABC):
         """Within the context the model computes as if changed. `change` may be called on each use, to save memory."""
 
     @abstractmethod
-    def add(self, change: Change, stream: Stream) -> Tally: ...
+    def add(self, change: Change, stream: Stream) -> RoundingStats: ...
 
-    def finish(self, stream: Stream) -> Tally:
+    def finish(self, stream: Stream) -> RoundingStats:
         """Round in whatever is pending beside the codes."""
-        return Tally()
+        return RoundingStats()
 
 
 class CodesTarget(Target):
@@ -118,7 +129,8 @@ class CodesTarget(Target):
 
     def _product(self, x: Tensor, rows: Tensor | None, change: Dense) -> Tensor:
         """A perturbation is far finer than the grid, so it is added beside the codes: y = x·Wᵀ + ε·x·uᵀ."""
-        layer, values = self.module, change.values
+        layer = self.module
+        values = change.values
         if layer.rounds_activations and values.dtype == torch.int8:
             scale = torch.full((len(values), 1), change.scale, device=values.device)
             beside = Int8Codes(GRIDS["int8"], layer.matrix.shape, values, scale)
@@ -130,16 +142,32 @@ class CodesTarget(Target):
         x = matmul.round_activations(x) if layer.rounds_activations else x
         return layer.add_pending(x, matmul.float_product(x, layer.matrix, rows, edit))
 
-    def add(self, change: Change, stream: Stream) -> Tally:
+    def add(self, change: Change, stream: Stream) -> RoundingStats:
+        assert not isinstance(change, FactorSteps)
         self.module.tuned = True
         return add_to_codes(self.module.matrix, change.rows, stream)
 
-    def finish(self, stream: Stream) -> Tally:
+    def finish(self, stream: Stream) -> RoundingStats:
         return round_pending(self.module, None, stream)
 
 
-class PendingTarget(Target):
-    """A layer on a coarse grid, whose updates accumulate in a low-rank factor and are rounded in once.
+class FactorTarget(Target):
+    """A linear layer whose change is a product of two factors, `left @ right`."""
+
+    @abstractmethod
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """In fp32: (outputs, rank) and (rank, inputs)."""
+
+    @abstractmethod
+    def set_subspace(self, directions: Tensor, inputs: Tensor | None = None) -> None:
+        """Use `directions` for the right factor, unless something has been learnt already.
+
+        Rounding errors are made to cancel on `inputs`, or without any on the directions.
+        """
+
+
+class PendingTarget(FactorTarget):
+    """A quantized layer whose updates accumulate in a low-rank factor and are rounded in once.
 
     A dense change has the shape of the left factor. The right one then stays fixed, with rows of length 1.
     """
@@ -157,17 +185,15 @@ class PendingTarget(Target):
     def device(self) -> torch.device:
         return self.module.codes.device
 
-    def aim(self, directions: Tensor, inputs: Tensor | None = None) -> None:
-        """Use these for the right factor. They hold most of the inputs, so no `unit` has to make up for the rest.
+    def set_subspace(self, directions: Tensor, inputs: Tensor | None = None) -> None:
+        self._directions = directions
+        self._inputs = inputs
+        self.unit = 1.0  # they hold most of the inputs, so nothing has to make up for the rest
 
-        Rounding errors are made to cancel on `inputs`, or without any on the directions.
-        """
-        self._directions, self._inputs, self.unit = directions, inputs, 1.0
-
-    def _factors(self) -> tuple[Tensor, Tensor]:
+    def factors(self) -> tuple[Tensor, Tensor]:
         layer = self.module
         if layer.pending_left is not None and layer.pending_right is not None:
-            return layer.pending_left, layer.pending_right
+            return layer.pending_left.float(), layer.pending_right.float()
         if self._directions is None:
             signs = Stream(self._seed, "factor", self.name, device=self.device).signs(
                 (self.shape[1], layer.in_features)
@@ -177,24 +203,30 @@ class PendingTarget(Target):
 
     def perturbed(self, change: Callable[[], Dense]) -> contextlib.AbstractContextManager[None]:
         def product(x: Tensor, rows: Tensor | None) -> Tensor:
-            y, right = self.module.product(x, rows), self._factors()[1]
+            y = self.module.product(x, rows)
+            _, right = self.factors()
             return y.addmm_(x.to(y.dtype) @ right.T.to(y.dtype), change().rows().T.to(y.dtype), alpha=self.unit)
 
         return self.module.overridden(product)
 
-    def add(self, change: Change, stream: Stream) -> Tally:
-        left, right = self._factors()
+    def add(self, change: Change, stream: Stream) -> RoundingStats:
+        left, right = self.factors()
         if isinstance(change, Dense):
             left = left.add(change.rows(), alpha=self.unit)
+        elif isinstance(change, FactorSteps):
+            left = left + change.left
+            right = right + change.right
         else:
             left, right = truncated_sum(left, right, change.left, change.right)
-            self._inputs, self._directions = change.inputs, None
-        self.module.pending_left, self.module.pending_right = left.contiguous(), right.contiguous()
-        return Tally()
+            self._inputs = change.inputs
+        self.module.pending_left = left.contiguous()
+        self.module.pending_right = right.contiguous()
+        return RoundingStats()
 
-    def finish(self, stream: Stream) -> Tally:
-        inputs, self._inputs = self._inputs, None
-        return round_pending(self.module, self.module.pending_right if inputs is None else inputs, stream)
+    def finish(self, stream: Stream) -> RoundingStats:
+        inputs = self.module.pending_right if self._inputs is None else self._inputs
+        self._inputs = None
+        return round_pending(self.module, inputs, stream)
 
 
 class FloatTarget(Target):
@@ -217,34 +249,41 @@ class FloatTarget(Target):
         finally:
             self.parameter.data = original
 
-    def add(self, change: Change, stream: Stream) -> Tally:
+    def add(self, change: Change, stream: Stream) -> RoundingStats:
+        assert not isinstance(change, FactorSteps)
         unit = self.unit if isinstance(change, Dense) else 1.0
         store(self.parameter, self.parameter.data.float().add(change.rows().view(self.shape), alpha=unit), stream)
-        return Tally()
+        return RoundingStats()
 
 
-class LoraTarget(Target):
-    """A LoRA layer's two matrices, as the low-rank factor that they are. It takes low-rank changes only."""
+class LoraTarget(FactorTarget):
+    """A LoRA layer's two matrices, as the factors that they are."""
 
     def __init__(self, name: str, layer: Any, adapter: str) -> None:
         super().__init__(name, layer, (layer.out_features, layer.in_features))
-        self.down, self.up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+        self.down = layer.lora_A[adapter].weight
+        self.up = layer.lora_B[adapter].weight
         self._scaling = layer.scaling[adapter]
 
     @property
     def device(self) -> torch.device:
         return self.up.device
 
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.up.data.float() * self._scaling, self.down.data.float()
+
+    def set_subspace(self, directions: Tensor, inputs: Tensor | None = None) -> None:
+        if not self.up.any():
+            self.down.data.copy_(directions)
+
     def perturbed(self, change: Callable[[], Dense]) -> contextlib.AbstractContextManager[None]:
         raise NotImplementedError("Perturb the two matrices as float targets.")
 
-    def add(self, change: Change, stream: Stream) -> Tally:
-        assert isinstance(change, LowRank)
-        left, right = self.up.data.float() * self._scaling, self.down.data.float()
-        left, right = truncated_sum(left, right, change.left, change.right)
-        store(self.up, left / self._scaling, stream)
-        store(self.down, right, stream)
-        return Tally()
+    def add(self, change: Change, stream: Stream) -> RoundingStats:
+        assert isinstance(change, FactorSteps)
+        store(self.up, self.up.data.float() + change.left / self._scaling, stream)
+        store(self.down, self.down.data.float() + change.right, stream)
+        return RoundingStats()
 
 
 def store(parameter: nn.Parameter, value: Tensor, stream: Stream) -> None:

@@ -65,13 +65,5 @@ def visible_keys(
     return visible if mask is None else visible & mask[rows].bool()
 
 
-def real_tokens(arguments: list[Any], shape: torch.Size) -> Tensor:
-    """The tokens that see themselves under the attention mask, if there is one among a block's arguments."""
-    for mask in arguments:
-        if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1::2] == (1, shape[1]):
-            return _allowed(mask.expand(shape[0], -1, shape[1], -1)[:, 0].diagonal(dim1=1, dim2=2).cpu())
-    return torch.ones(shape, dtype=torch.bool)
-
-
 def _allowed(mask: Tensor) -> Tensor:
     return mask == 0 if mask.is_floating_point() else mask.bool()

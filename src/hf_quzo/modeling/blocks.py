@@ -12,6 +12,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from hf_quzo.modeling.attention import attention_modules
 from hf_quzo.modeling.structure import replaced, top_stack_of, without_peft
+from hf_quzo.quant.frozen import FrozenLinear
 from hf_quzo.quant.linear import QuantLinear
 
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
@@ -36,12 +37,20 @@ def residual_writers(blocks: nn.ModuleList, width: int, reads_an_encoder: bool =
     """The last layer of each attention and MLP, whose output is added to the residual stream."""
     writers: set[nn.Module] = set()
     for name, part in (named for block in blocks for named in _sublayers(block)):
-        fitting = {n: m for n, m in part.named_modules() if isinstance(m, QuantLinear) and m.out_features == width}
+        layers = {n: m for n, m in part.named_modules() if isinstance(m, QuantLinear | FrozenLinear)}
+        fitting = {n: m for n, m in layers.items() if m.out_features == width}
         # Some modules declare their output projection before their others.
         last = sorted(fitting, key=lambda name: bool(re.match("o_proj|out_proj", name)))[-1:]
         if reads_an_encoder or name != "encoder_attn":  # which a decoder that stands alone never runs
             writers.update(map(fitting.__getitem__, last))
     return writers | {wrapper for wrapper in blocks.modules() if wrapper._modules.get("base_layer") in writers}
+
+
+def mixing_layers(block: nn.Module) -> set[nn.Module]:
+    """Every module of those sublayers in which tokens see each other."""
+    mixers = set(token_mixers(block))
+    parts = [set(part.modules()) for _, part in _sublayers(block)]
+    return {module for part in parts if part & mixers for module in part}
 
 
 def token_mixers(block: nn.Module) -> list[nn.Module]:

@@ -138,22 +138,25 @@ class QuantLinear(nn.Linear):
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """Lets other people's backprop pass through a layer without keeping a float weight for the backward pass."""
+    """Lets a gradient pass through a layer without keeping a float weight for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: QuantLinear, rows: Tensor | None) -> Tensor:
-        ctx.layer, ctx.rows = layer, rows
+        ctx.layer = layer
+        ctx.rows = rows
         return layer.product(x, rows)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        layer, wanted = ctx.layer, gradient if ctx.rows is None else gradient[ctx.rows]
+        layer = ctx.layer
+        rows = gradient.any(1).nonzero()[:, 0]  # often few: those of the loss tokens
+        if ctx.rows is not None:
+            rows = rows[torch.isin(rows, ctx.rows)]
+        wanted = gradient[rows]
         result = matmul.transposed_product(wanted, layer.matrix)
         if layer.pending_left is not None:
             result.addmm_(wanted @ layer.pending_left.to(wanted.dtype), layer.pending_right.to(wanted.dtype))
-        if ctx.rows is not None:
-            result = result.new_zeros(len(gradient), result.shape[1]).index_copy_(0, ctx.rows, result)
-        return result, None, None
+        return result.new_zeros(len(gradient), result.shape[1]).index_copy_(0, rows, result), None, None
 
 
 def quantized_layers(model: nn.Module) -> dict[str, QuantLinear]:

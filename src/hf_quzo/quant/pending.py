@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hf_quzo.quant.layouts.base import Layout, Tally, add_to_codes
+from hf_quzo.quant.layouts.base import Layout, RoundingStats, add_to_codes
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.randomness import Stream
 from hf_quzo.quant.solves import for_solving
@@ -29,17 +29,17 @@ def truncated_sum(left: Tensor, right: Tensor, new_left: Tensor, new_right: Tens
     return whole @ strongest, strongest.T @ basis.T
 
 
-def round_pending(layer: QuantLinear, inputs: Tensor | None, stream: Stream) -> Tally:
+def round_pending(layer: QuantLinear, inputs: Tensor | None, stream: Stream) -> RoundingStats:
     """Move the pending factor into the codes. Given some of the layer's `inputs`, errors are made to cancel on them."""
     left, right, codes = layer.pending_left, layer.pending_right, layer.matrix
     layer.pending_left = layer.pending_right = None
     if left is None or right is None or not left.any():
-        return Tally()
+        return RoundingStats()
     layer.tuned = True
     if inputs is None:
         return add_to_codes(codes, lambda rows: left[rows] @ right, stream)
     inputs = inputs.to(right)
-    gains, tally = _feedback_gains(for_solving(inputs)).to(inputs), Tally()
+    gains, tally = _feedback_gains(for_solving(inputs)).to(inputs), RoundingStats()
     for rows in codes.tiles(max(WEIGHTS_AT_ONCE, len(left) * right.shape[1] // 32)):
         tally += _round_with_feedback(codes, rows, left[rows] @ right, inputs, gains, stream)
     return tally
@@ -57,7 +57,7 @@ def _feedback_gains(inputs: Tensor) -> Tensor:
 
 def _round_with_feedback(
     codes: Layout, rows: slice, change: Tensor, inputs: Tensor, gains: Tensor, stream: Stream
-) -> Tally:
+) -> RoundingStats:
     """Columns are rounded in turn, each also making up for the errors so far. Those have mean 0, so no bias enters."""
     grid, clamped = codes.grid, 0
     old = codes.read(rows).view(change.shape)
@@ -71,4 +71,4 @@ def _round_with_feedback(
         clamped += int((new[part] != wanted).count_nonzero())
         error.addmm_((new[part] - old[part]) * scale[part] - change[part], inputs[part].T)
     codes.write(rows, new.view(-1, codes.group_size))
-    return Tally(int((new != old).count_nonzero()), clamped)
+    return RoundingStats(int((new != old).count_nonzero()), clamped)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 
 from torch import nn
@@ -17,27 +16,31 @@ logger = logging.getLogger(__name__)
 Trials = Callable[[], Iterable[tuple[Loss, Step]]]  # the run's first losses, afresh at each call
 
 
-def choose(model: nn.Module, args: QuZOConfig, rows: int | None, trials: Trials | None, resumed: str = "") -> Estimator:
+def choose(model: nn.Module, args: QuZOConfig, trials: Trials | None, resumed: str = "") -> Estimator:
     """The first candidate that suits the model and, given `trials`, the loss. `resumed` names a checkpoint's."""
-    asked, why = args.estimator, "the loss is differentiable, and unperturbed probes reproduce their tokens"
-    if asked == "auto" and resumed == "qrge2":
-        candidates, why = list[Estimator]([QuickQRGE2()]), "the checkpoint does"
-    elif asked == "auto":
-        candidates = [Probe(), QuickQRGE2()]
-    else:
-        candidates = [asked if isinstance(asked, Estimator) else ESTIMATORS[asked]()]
-    for estimator in candidates:
+    is_auto = args.estimator == "auto"
+    why = "the checkpoint does" if resumed else "the loss is differentiable, and unperturbed copies match their tokens"
+    for estimator in _candidates(args.estimator, resumed):
         try:
-            estimator.attach(model, replace(args.estimator_settings, train_rows=rows))
+            estimator.attach(model, args.estimator_settings)
             if trials:
                 _try_out(estimator, model, trials())
         except Unsupported as objection:
-            why, reason = f"probe, which learns far faster, is not valid here because {objection}", str(objection)
+            reason = str(objection)
+            why = f"probe, which learns far faster, is not valid here because {reason}"
             continue
-        if trials and asked == "auto" and args.should_log:  # a warning is the level that shows by default
+        if trials and is_auto and args.should_log:  # a warning is the level that shows by default
             logger.warning("estimator='auto' uses %s: %s.", estimator.name, why)
         return estimator
     raise Unsupported(f"The {estimator.name} estimator cannot be used: {reason}. Set estimator='qrge2'.")
+
+
+def _candidates(asked: str | Estimator, resumed: str) -> list[Estimator]:
+    if isinstance(asked, Estimator):
+        return [asked]
+    if asked != "auto":
+        return [ESTIMATORS[asked]()]
+    return [QuickQRGE2()] if resumed == "qrge2" else [Probe(), QuickQRGE2()]
 
 
 def _try_out(estimator: Estimator, model: nn.Module, trials: Iterable[tuple[Loss, Step]]) -> None:
@@ -48,13 +51,14 @@ def _try_out(estimator: Estimator, model: nn.Module, trials: Iterable[tuple[Loss
 
 def _settles(estimator: Estimator, model: nn.Module, check: Callable[[], bool]) -> bool:
     """All processes come to the same verdict, and go on from the same state."""
-    objection, conclusive = None, False
+    objection = None
+    conclusive = False
     try:
         with measuring(model):
             conclusive = check()
     except Unsupported as reason:
         objection = str(reason)
-    verdicts = replicas.from_each((objection, conclusive, estimator.state))
+    verdicts = replicas.from_each((objection, conclusive, estimator.state_dict()))
     if objections := [objection for objection, _, _ in verdicts if objection]:
         raise Unsupported(objections[0])
     if states := [state for _, conclusive, state in verdicts if conclusive]:

@@ -10,17 +10,18 @@ import torch
 from transformers import SchedulerType, TrainingArguments
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.estimators import ESTIMATORS, Estimator, Probe, Settings
+from hf_quzo.estimators import ESTIMATORS, Estimator, Settings
 from hf_quzo.modeling.quantization_record import check_activations
 from hf_quzo.quant.grids import grid_named
 
 HOLD_THEN_DECAY = SchedulerType.WARMUP_STABLE_DECAY
+DEFAULT_ANCHOR_WEIGHT = 2.0
 _NOT_SUPPORTED = {
     "deepspeed": "DeepSpeed shards gradients and optimizer states, and there are none",
     "fsdp": "FSDP shards float parameters, not integer codes",
     "parallelism_config": "tensor and context parallelism shard float parameters, not integer codes",
 }
-_STEP_SETTINGS = ("estimator", "learning_rate", "pending_rank", "target_modules")
+_STEP_SETTINGS = ("estimator", "learning_rate", "pending_rank", "target_modules", "anchor_weight")
 SHARDING_REMEDY = "Launch plain data-parallel processes, or split a large model with device_map='auto'."
 
 
@@ -33,14 +34,15 @@ class QuZOConfig(TrainingArguments):
     """Everything in `TrainingArguments`, and these fields. Those left unset take the estimator's defaults.
 
     Args:
-        estimator: "auto", "probe", "qrge2", "qrge1", "mezo", or an `Estimator`.
+        estimator: "auto", "probe", "backprop", "qrge2", "qrge1", "mezo", or an `Estimator`.
         weights: "int8", "int4", "int2" or "float8", for a model that arrives unquantized.
         activations: "int8", "float" or "auto".
-        perturbation_scale: ε: per weight, or for probe relative to each layer's output.
+        perturbation_scale: ε: per weight, or for probe relative to a token's hidden state.
         perturbation_bits: The bits of a direction in qrge2 and qrge1.
-        num_perturbations: Directions a step, or for probe the copies of each probed token.
+        num_perturbations: Directions a step, or for probe the copies of each sampled token.
         target_modules: The layers to tune: ends of names, or one regular expression.
         pending_rank: The rank in which updates accumulate before they are rounded. 0 rounds each step.
+        anchor_weight: How strongly a chat model is held as it was on other subjects. 0 lets it become single-purpose.
         num_generations: With `reward_funcs`, the completions that are sampled for each prompt.
         max_completion_length: Their most tokens.
         temperature: At which they are sampled. Evaluation is greedy.
@@ -56,12 +58,15 @@ class QuZOConfig(TrainingArguments):
     estimator: str = _option(f"auto, {', '.join(ESTIMATORS)}, or in Python an Estimator.", "auto")
     weights: str | None = _option("int8 (the default), int4, int2 or float8, for a model that arrives unquantized.")
     activations: str | None = _option("int8, float, or auto for int8 where it is faster. Unset, as the model has it.")
-    perturbation_scale: float | None = _option("ε: per weight, or for probe relative to each layer's output.")
+    perturbation_scale: float | None = _option("ε: per weight, or for probe relative to a token's hidden state.")
     perturbation_bits: int | None = _option("The bits of a direction in qrge2 and qrge1, from 2 to 8 (4).")
-    num_perturbations: int | None = _option("Directions a step (1), or for probe the copies of each probed token (16).")
+    num_perturbations: int | None = _option("Directions a step (1), or for probe the copies of each sampled token (8).")
     target_modules: list[str] | None = _option("The layers to tune: ends of names, or one regular expression.")
     pending_rank: int | None = _option(
         "The rank in which updates accumulate before they are rounded. 0 rounds each step."
+    )
+    anchor_weight: float | None = _option(
+        "How strongly a chat model is held as it was on other subjects (2). 0 lets it become single-purpose."
     )
     num_generations: int | None = _option("With reward_funcs, the completions that are sampled for each prompt (4).")
     max_completion_length: int | None = _option("With reward_funcs, the most tokens of a completion (256).")
@@ -104,6 +109,7 @@ class QuZOConfig(TrainingArguments):
             "perturbation_bits": (2, 9, "from 2 to 8"),
             "num_perturbations": (1, math.inf, "1 or more"),
             "pending_rank": (0, math.inf, "0 or more"),
+            "anchor_weight": (0, math.inf, "0 or more"),
             "num_generations": (2, math.inf, "2 or more, since completions are compared with each other"),
             "max_completion_length": (1, math.inf, "1 or more"),
             "temperature": (1e-30, math.inf, "above 0"),
@@ -111,8 +117,8 @@ class QuZOConfig(TrainingArguments):
         for name, (low, high, allowed) in ranges.items():
             if (value := getattr(self, name)) is not None and not low <= value < high:
                 raise QuZOError(f"{name} must be {allowed}, not {value}. Leave it unset for the default.")
-        if estimator == "probe" and self.learning_rate is not None:
-            Probe().check_learning_rate(self.learning_rate)
+        if estimator in ("probe", "backprop") and self.learning_rate is not None:
+            ESTIMATORS[estimator]().check_learning_rate(self.learning_rate)
 
     @classmethod
     def adopt(cls, args: TrainingArguments | None) -> Self:
@@ -132,7 +138,7 @@ class QuZOConfig(TrainingArguments):
 
     @property
     def estimator_settings(self) -> Settings:
-        names = [option.name for option in fields(Settings) if option.name != "train_rows"]
+        names = (option.name for option in fields(Settings))
         return Settings(**{name: getattr(self, name) for name in names})
 
     @property

@@ -43,7 +43,8 @@ def _last_head_layer(model: nn.Module) -> nn.Module | None:
 
 def lm_targets(model: Any, inputs: Mapping[str, Any]) -> Tensor | None:
     """For a stock language model, the token that each position should predict. None for other models or inputs."""
-    inner, labels = without_peft(model), inputs.get("labels")
+    inner = without_peft(model)
+    labels = inputs.get("labels")
     causal = type(inner).__name__ in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     masked = type(inner).__name__ in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values()
     if not (causal or masked) or not type(inner).__module__.startswith("transformers.") or body_of(model) is inner:
@@ -59,13 +60,12 @@ def lm_targets(model: Any, inputs: Mapping[str, Any]) -> Tensor | None:
 
 def sparse_lm_loss(model: Any, inputs: Mapping[str, Any], count: Tensor | int | None) -> Tensor | None:
     """A stock language model's own loss, without the logits of every position. None for other models or inputs."""
-    return None if lm_targets(model, inputs) is None else lm_row_losses(model, inputs, count).sum()
-
-
-def lm_row_losses(model: Any, inputs: Mapping[str, Any], count: Tensor | int | None) -> Tensor:
-    """Each row's part of `sparse_lm_loss`."""
     targets = lm_targets(model, inputs)
-    assert targets is not None
+    return None if targets is None else lm_row_losses(model, inputs, targets, count).sum()
+
+
+def lm_row_losses(model: Any, inputs: Mapping[str, Any], targets: Tensor, count: Tensor | int | None) -> Tensor:
+    """Each row's part of `sparse_lm_loss`, given `lm_targets`."""
     rows, positions = (targets != IGNORED).nonzero().T
     tokens = {name: inputs[name] for name in inputs.keys() & _TOKEN_INPUTS}
     totals = -row_sums(token_log_probs(model, tokens, rows, positions, targets[rows, positions]), rows, len(targets))

@@ -1,22 +1,26 @@
 """`QuZOTrainer`: Trainer's own loop, with a training step made of forward passes."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, get_scheduler
-from transformers.trainer_utils import EvalLoopOutput, has_length
+from transformers.trainer_utils import EvalLoopOutput
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.estimators import Estimator, Loss, Measured, Step
+from hf_quzo.estimators import Estimator, Loss, Measured, Measurement, Step
 from hf_quzo.estimators.base import BatchLoss
+from hf_quzo.estimators.factors.estimator import FactorEstimator
 from hf_quzo.training import replicas
+from hf_quzo.training.anchors import Anchors, Row, can_hold, is_chat_model, rows_of
 from hf_quzo.training.choice import choose
-from hf_quzo.training.config import HOLD_THEN_DECAY, SHARDING_REMEDY, QuZOConfig
+from hf_quzo.training.config import DEFAULT_ANCHOR_WEIGHT, HOLD_THEN_DECAY, SHARDING_REMEDY, QuZOConfig
 from hf_quzo.training.losses import IGNORED, lm_row_losses, lm_targets, measuring, sparse_lm_loss
 from hf_quzo.training.optimizer import QuZOOptimizer
 from hf_quzo.training.preparation import prepare_model, tokenizer_for
@@ -26,6 +30,7 @@ from hf_quzo.training.saving import SavingTrainer
 from hf_quzo.training.signals import StopOnSignal
 
 _MOST_TRIALS = 100  # steps in which to look for a batch that has labels
+_EXAMPLE_ROWS = 96  # from which near misses are made
 _NO_FOREIGN_OPTIMIZER = (
     "QuZOTrainer computes no gradients, so another optimizer would have nothing to apply. Remove `optimizers` and "
     "`optimizer_cls_and_kwargs`, and choose the schedule with lr_scheduler_type."
@@ -87,13 +92,16 @@ class QuZOTrainer(SavingTrainer):
         if self._rewards is not None:
             if data_collator or compute_loss_func or compute_metrics:
                 raise QuZOError("With reward_funcs, remove data_collator, compute_loss_func and compute_metrics.")
-            data_collator, args.remove_unused_columns = self._rewards.collate, False
+            data_collator = self._rewards.collate
+            args.remove_unused_columns = False
             args.accelerator_config.dispatch_batches = False  # which can send only tensors
         args._setup_devices  # noqa: B018
         args._n_gpu = min(args.n_gpu, 1)  # DataParallel's replicas would not see the perturbations
-        self._peft_config, self._signals = peft_config, StopOnSignal()
+        self._peft_config = peft_config
+        self._signals = StopOnSignal()
         self.model_card_scores: dict[str, float] = {}
         self._optimizer: QuZOOptimizer | None = None
+        self._anchors: Anchors | None = None
         super().__init__(
             model=None if model is None else prepare_model(model, args, peft_config, train_dataset),
             args=args,
@@ -110,18 +118,16 @@ class QuZOTrainer(SavingTrainer):
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.is_distributed_loading_by_transformers:
             raise QuZOError(f"DeepSpeed, FSDP and tensor parallelism are not supported. {SHARDING_REMEDY}")
         self.callback_handler.callbacks.insert(0, _AtTheEnd(self._finish_rounding))  # before any that saves the model
-        self._resumed_estimator, self._is_chosen, self._choosing_seconds = "", False, 0.0
-        self.estimator = choose(self.model, args, self._train_rows, None)
+        self._resumed_estimator = ""
+        self._is_chosen = False
+        self._choosing_seconds = 0.0
+        self.estimator = choose(self.model, args, None)
         if args.estimator != "auto" or self._has_stock_loss:
             self._check_learning_rate()
 
     @property
     def peak_learning_rate(self) -> float:
         return self.estimator.learning_rate if self.args.learning_rate is None else self.args.learning_rate
-
-    @property
-    def _train_rows(self) -> int | None:
-        return len(self.train_dataset) if has_length(self.train_dataset) else None
 
     @property
     def train_seconds(self) -> float:
@@ -138,27 +144,65 @@ class QuZOTrainer(SavingTrainer):
             started = time.perf_counter()
             replicas.start_alike(self.model, self.args.device)
             trials = None if self.train_dataset is None else self._first_losses
-            self.estimator = choose(self.model, self.args, self._train_rows, trials, self._resumed_estimator)
+            self.estimator = choose(self.model, self.args, trials, self._resumed_estimator)
             self._check_learning_rate()
             if self._rewards is not None:
                 self._rewards.forget()
-            self._is_chosen, self._choosing_seconds = True, time.perf_counter() - started
+            self._is_chosen = True
+            self._choosing_seconds = time.perf_counter() - started
         return self.estimator
 
     def _first_losses(self) -> Iterator[tuple[Loss, Step]]:
-        loader, parts = self.get_train_dataloader(), self.args.gradient_accumulation_steps
+        for index, (micro_batches, count) in enumerate(self._first_steps()):
+            step = self._step(index, 0, len(micro_batches))
+            yield self._objective_at(step, self.model, micro_batches[0], count), step
+
+    def _first_steps(self) -> Generator[tuple[list[dict[str, Any]], Any], None, None]:
+        """The micro-batches of each, and their number of labels."""
+        loader = self.get_train_dataloader()
         with torch.random.fork_rng(devices=[]):  # the run must draw what it would have drawn
             try:
                 batches = iter(loader)
-                for index in range(_MOST_TRIALS):
-                    samples, count = self.get_batch_samples(batches, parts, self.args.device)
-                    if not samples:
+                for _ in range(_MOST_TRIALS):
+                    found = self.get_batch_samples(batches, self.args.gradient_accumulation_steps, self.args.device)
+                    if not found[0]:
                         return
-                    step = self._step(index, 0, len(samples))
-                    yield self._objective_at(step, self.model, samples[0], count), step
+                    yield found
             finally:
                 if loader in self.accelerator.gradient_state.dataloader_references:
                     loader.end()
+
+    @property
+    def _is_single_purpose(self) -> bool:
+        """Whether the tuned model will be used for its task alone, so that holding it in place would be wasted."""
+        return self._rewards is not None
+
+    def _write_anchors(self) -> Anchors | None:
+        """By default for a model that chats, with a known loss on its tokens and an estimator that learns quickly."""
+        weight = self.args.anchor_weight
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        if weight == 0 or self.train_dataset is None or not can_hold(self.model, tokenizer, is_asked=bool(weight)):
+            return None
+        if weight is None and (self._is_single_purpose or not isinstance(self.estimator, FactorEstimator)):
+            return None
+        with measuring(self.model):
+            if weight is None and not is_chat_model(self.model, tokenizer):
+                return None
+            examples = self._example_rows()
+            if weight is None and not examples:
+                return None
+            return Anchors.written_by(self.model, tokenizer, examples, self.args.seed, self.args.max_steps)
+
+    def _example_rows(self) -> list[Row]:
+        """Some of the training rows. There are none where it is not known which tokens the loss scores."""
+        rows: list[Row] = []
+        with contextlib.closing(self._first_steps()) as steps:
+            for inputs in (inputs for micro_batches, _ in steps for inputs in micro_batches):
+                scored = self._scored_positions(inputs)
+                if scored is None or len(rows) >= _EXAMPLE_ROWS:
+                    break
+                rows += rows_of(inputs, scored)
+        return rows
 
     def _check_learning_rate(self) -> None:
         if self.args.learning_rate is not None:
@@ -176,11 +220,14 @@ class QuZOTrainer(SavingTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self.optimizer = None
+        if self._anchors is None:  # now, before a checkpoint replaces the untuned weights
+            self._anchors = self._write_anchors()
         try:
             with self._signals.listening():
                 return super().train(*args, **kwargs)
         finally:
-            self._resumed_estimator, self._is_chosen = "", False
+            self._resumed_estimator = ""
+            self._is_chosen = False
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
@@ -204,22 +251,35 @@ class QuZOTrainer(SavingTrainer):
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """Measure one micro-batch. The optimizer makes one update from all of a step's measurements."""
-        optimizer, started, parts = self._optimizer, time.perf_counter(), self.current_gradient_accumulation_steps
+        started = time.perf_counter()
+        optimizer = self._optimizer
         if optimizer is None or getattr(self.optimizer, "optimizer", None) != optimizer:
             raise QuZOError(_NO_FOREIGN_OPTIMIZER)
         if not optimizer.measurements:
             optimizer.begin_step(self.state.global_step, self.state.max_steps)
-        step = self._step(self.state.global_step, len(optimizer.measurements), parts)
-        loss = self._objective_at(step, model, inputs, num_items_in_batch)
-        with measuring(self.model):
-            found = self.estimator.measure(loss, step)
-        if not isinstance(found, Measured):
-            if "loss" not in found:
-                raise QuZOError(f"{type(self.estimator).__name__}.measure must return a dict that holds 'loss'.")
-            found = {name: torch.as_tensor(value) for name, value in found.items()}
+        step = self._step(self.state.global_step, len(optimizer.measurements), self.current_gradient_accumulation_steps)
+        found = self._measure(self._objective_at(step, model, inputs, num_items_in_batch), step)
+        if self._anchors is not None and not optimizer.measurements:
+            optimizer.anchor_measurements.append(self._measure_anchors(self._anchors, step))
         optimizer.measurements.append(found)
         optimizer.seconds += time.perf_counter() - started
         return found["loss"].detach().float().to(self.args.device) * self.args.world_size
+
+    def _measure(self, loss: Loss, step: Step) -> Measurement:
+        with measuring(self.model):
+            found = self.estimator.measure(loss, step)
+        if isinstance(found, Measured):
+            return found
+        if "loss" not in found:
+            raise QuZOError(f"{type(self.estimator).__name__}.measure must return a dict that holds 'loss'.")
+        return {name: torch.as_tensor(value) for name, value in found.items()}
+
+    def _measure_anchors(self, anchors: Anchors, step: Step) -> Measurement:
+        """Each process takes anchors of its own, as one more shard after those of the data."""
+        processes = self.args.world_size
+        shard = replace(step, shard=step.num_shards + self.args.process_index, num_shards=processes)
+        weight = (self.args.anchor_weight or DEFAULT_ANCHOR_WEIGHT) / processes
+        return self._measure(anchors.loss(self.model, shard, weight), shard)
 
     def _step(self, index: int, micro_batch: int, parts: int) -> Step:
         return Step(self.args.seed, index, self.args.process_index * parts + micro_batch, parts * self.args.world_size)
@@ -241,13 +301,14 @@ class QuZOTrainer(SavingTrainer):
             scaled = (self.model_accepts_loss_kwargs and count is not None) or self.compute_loss_func is not None
         divisor = self.args.world_size * (1 if scaled else parts)
 
-        if self._has_stock_loss and lm_targets(model, inputs) is not None:
+        targets = lm_targets(model, inputs) if self._has_stock_loss else None
+        if targets is not None:
             divisor = 1 if scaled and self.args.average_tokens_across_devices else divisor
 
             def by_row() -> Tensor:
-                return lm_row_losses(model, inputs, count if scaled else None) / divisor
+                return lm_row_losses(model, inputs, targets, count if scaled else None) / divisor
 
-            return BatchLoss(lambda: by_row().sum(), self._scored_positions(inputs), by_row)
+            return BatchLoss(lambda: by_row().sum(), targets != IGNORED, by_row)
 
         def loss() -> Tensor:
             # Dropout is off, but a loss may sample. Each call then draws the same numbers.
@@ -300,7 +361,8 @@ class QuZOTrainer(SavingTrainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._optimizer is not None:
             logs.update(self._optimizer.take_report())
-            logs.update({} if self._rewards is None else self._rewards.take_report())
+            if self._rewards is not None:
+                logs.update(self._rewards.take_report())
         super().log(logs, *args, **kwargs)
 
     def _checkpoint_extras(self) -> dict[str, Any]:
@@ -308,7 +370,8 @@ class QuZOTrainer(SavingTrainer):
 
     def _resume_extras(self, manifest: dict[str, Any], folder: Path) -> None:
         """The checkpoint's own schedule and state would overrule another setting without a word."""
-        asked, saved = self.args.step_settings, dict(manifest.get("settings", {}))
+        asked = self.args.step_settings
+        saved = dict(manifest.get("settings", {}))
         if (path := folder / "optimizer.pt").is_file():
             state = torch.load(path, map_location="cpu", weights_only=True)
             name = self._resumed_estimator = state["quzo"]["estimator"]["name"]

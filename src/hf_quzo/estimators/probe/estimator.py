@@ -1,234 +1,138 @@
-"""Puts a probing pass and the step that follows from it behind the `Estimator` interface."""
+"""`Probe`: a second forward pass, in which each sublayer is handed the gradient through measured Jacobians."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+import math
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_quzo.errors import QuZOError
-from hf_quzo.estimators.base import BatchLoss, Estimator, Loss, Measured, Step, Unsupported, register
-from hf_quzo.estimators.probe import jacobian
-from hf_quzo.estimators.probe.calibration import calibrated, one_layer_each
-from hf_quzo.estimators.probe.config import PRESETS, TEXT_TOKENS_A_ROW, ProbeConfig
-from hf_quzo.estimators.probe.head import head_changes
-from hf_quzo.estimators.probe.looks import Looks
-from hf_quzo.estimators.probe.measure import Noise, Observation, QuerySample, observe
-from hf_quzo.estimators.probe.passes import locate_scored
-from hf_quzo.estimators.probe.solving import joined, taught
-from hf_quzo.estimators.probe.token_choice import Plan, make_plan
-from hf_quzo.estimators.probe.tuned_layers import Queries, head_targets, probed_targets, query_targets
-from hf_quzo.estimators.probe.update import Layer, estimate, layer_changes, query_changes, steadied
-from hf_quzo.estimators.targets import LowRank, Target
-from hf_quzo.modeling.blocks import find_blocks, is_causal, residual_writers
+from hf_quzo.estimators.base import Step, Unsupported, register
+from hf_quzo.estimators.factors.estimator import FactorEstimator, FactorState
+from hf_quzo.estimators.factors.gradients import Gradients
+from hf_quzo.estimators.factors.passes import BlockCall, Trace
+from hf_quzo.estimators.probe import jacobians
+from hf_quzo.estimators.probe.copies import Copies
+from hf_quzo.estimators.probe.sublayers import run_sublayers
+from hf_quzo.estimators.targets import Target
+from hf_quzo.modeling.blocks import mixing_layers, residual_writers
 from hf_quzo.modeling.structure import without_peft
 from hf_quzo.quant.linear import quantized_layers
 
-SMALLEST_RATE = 0.01
+STEPS_BETWEEN_COPIES = 4  # once the Jacobians are known
 # By which an unperturbed copy may miss its original: in exact arithmetic, and where activations are rounded.
-EXACT_MISMATCH, ROUNDED_MISMATCH = 1e-3, 0.15
+EXACT_MISMATCH = 1e-3
+ROUNDED_MISMATCH = 0.15
+
+
+@dataclass
+class ProbeState(FactorState):
+    jacobians: dict[int, Tensor] = field(default_factory=dict)  # K = J − I, by the first block of each run
+    copies_seen: int = 0
+
+
+@dataclass
+class ProbedGradients(Gradients):
+    responses: dict[int, jacobians.Responses] = field(default_factory=dict)  # by the first block of each run
 
 
 @register
-class Probe(Estimator):
-    """Estimates the gradient at each tuned layer's output from perturbed copies of the scored tokens.
+class Probe(FactorEstimator):
+    """Forward-only: the gradient travels from block to block by mean Jacobians, which perturbed copies of tokens show.
+
+    Exact derivatives run through the head and the last MLP, and inside one sublayer at a time.
 
     Args:
-        config: The settings. Unset, the model and the first batch choose among `ProbeConfig`'s presets.
+        config: The settings. Unset, `ProbeConfig`'s preset for the kind of model.
 
     Example:
-        >>> estimator = Probe(ProbeConfig(copies=32))  # for QuZOConfig(estimator=estimator)
+        >>> estimator = Probe(ProbeConfig(copies=16))  # for QuZOConfig(estimator=estimator)
     """
 
-    learning_rate = 2.0
-    settling = 0.5
-    _given: ProbeConfig | None = None
-
-    def __init__(self, config: ProbeConfig | None = None) -> None:
-        self._given = config
+    state: ProbeState
+    state_class = ProbeState
+    gradients_class = ProbedGradients
 
     def find_targets(self, model: nn.Module) -> list[Target]:
-        if (blocks := find_blocks(model)) is None:
-            raise Unsupported("the model is not a transformers model with one stack of blocks")
-        inner: Any = without_peft(model)
-        self.blocks, self._half_precision = blocks, inner.dtype.itemsize < 4
-        self._writers = residual_writers(
-            blocks, inner.config.get_text_config().hidden_size, inner.config.is_encoder_decoder
-        )
-        in_order = [module for module in blocks[-1].modules() if module in self._writers]
-        self._last = [module for module in in_order if in_order[-1] in module.modules()]  # with any adapter around it
-        # Found now for each preset, because trainable parameters cannot be told apart while a loss is measured.
-        self._layers_in = {
-            name: probed_targets(model, blocks, self._writers, self.settings, self._given or PRESETS[name])
-            for name in (("labels", "text") if is_causal(blocks, inner.config) else ("encoder",))
-        }
-        self._queries_in = {
-            name: query_targets(model, blocks, layers, self.settings, self._given or PRESETS[name])
-            for name, layers in self._layers_in.items()
-            if all(target.module in self._writers for target in layers)
-        }
-        self._heads = head_targets(model)
-        return self._enter_preset()
+        self.targets = super().find_targets(model)
+        config = without_peft(model).config
+        self._width = config.get_text_config().hidden_size
+        writers = residual_writers(self.blocks, self._width, config.is_encoder_decoder)
+        self._writers = writers - {getattr(writer, "base_layer", None) for writer in writers}  # an adapter's is inside
+        self._mixing = {layer for block in self.blocks for layer in mixing_layers(block)}
+        last = len(self.blocks) - 1  # whose MLP is differentiated, and whose attention counts as the identity
+        self._runs = jacobians.block_runs(self.lowest_block, last, self._width, self.config.jacobian_bytes)
+        return self.targets
 
-    def adopt(self, state: dict[str, Any]) -> None:
-        self.state = state
-        self.targets = self._enter_preset()
+    def propagate(self, trace: Trace, found: ProbedGradients, step: Step) -> None:
+        reached = trace.at_output.any(2) | trace.below_last_mlp.any(2)  # they differ where rows share their start
+        tokens = reached.flatten().nonzero()[:, 0].cpu()
+        lowest = len(self.blocks) - len(trace.calls)
+        signals = self._signals(trace, tokens, lowest)
+        del trace.at_output, trace.below_last_mlp
+        sampled = self._sample(tokens, step)
+        hidden = trace.inputs.pop()
+        copies = None
+        for index, call in enumerate(trace.calls, lowest):
+            run = next((run for run in self._runs if index in run), None)
+            if sampled is not None and run is not None and index == run.start:
+                copies = self._copies(hidden, sampled, step, index)
+            by_layer = self._by_layer(call, signals.pop(index), signals[index + 1])
+            run_batch = partial(run_sublayers, call, by_layer, tokens)
+            hidden = run_batch(hidden) if copies is None else copies.follow(call, run_batch, hidden)
+            if copies is not None and run is not None and index == run[-1]:
+                self._check_copies(copies, hidden)
+                found.responses[run.start] = jacobians.responses_of(copies.signs, copies.responses())
+                copies = None
 
-    def _enter_preset(self) -> list[Target]:
-        """The one that the state names, or else the model's first. Returns its targets."""
-        name = self.state.get("regime", next(iter(self._layers_in)))
-        self.config = self.regime = config = (self._given or PRESETS[name]).for_rows(self.settings.train_rows)
-        usual_epsilon = config.half_precision_epsilon if self._half_precision else config.epsilon
-        self.epsilon = self.settings.perturbation_scale or usual_epsilon
-        writers = [target.name for target in self._layers_in[name] if target.module in self._writers]
-        self._noise_of = {name: f"segment {i * config.noise_groups // len(writers)}" for i, name in enumerate(writers)}
-        self._probed, self._all_queries = self._layers_in[name], self._queries_in.get(name, [])
-        self._has_jacobians = len(writers) == len(self._probed)
-        before = {queries.writer: [queries.target] for queries in self._all_queries}
-        return [target for layer in self._probed for target in (*before.get(layer, ()), layer)] + self._heads
+    def _signals(self, trace: Trace, tokens: Tensor, lowest: int) -> dict[int, Tensor]:
+        """What stands for the gradient at each block's input, and one past the last at its output. At loss tokens."""
+        end = len(self.blocks)
+        rows = tokens.to(trace.at_output.device)
+        signals = {end: trace.at_output.flatten(0, 1)[rows], end - 1: trace.below_last_mlp.flatten(0, 1)[rows]}
+        for run in reversed(self._runs):
+            if run.stop > lowest:
+                carried = jacobians.carried_down(signals[run.stop], self.state.jacobians.get(run.start), len(run))
+                signals.update(zip(run, carried, strict=True))
+        return signals
 
-    @property
-    def layers(self) -> list[Target]:
-        """Those that copies are perturbed at. A layer leaves `targets` once it has been rounded in."""
-        return [target for target in self.targets if target in self._probed]
+    def _by_layer(self, call: BlockCall, at_input: Tensor, at_output: Tensor) -> dict[nn.Module, Tensor]:
+        """What attention writes goes on through the block's MLP, much as the block's input does."""
+        writers = [layer for layer in call.block.modules() if layer in self._writers]
+        return {layer: at_input if layer in self._mixing else at_output for layer in writers}
 
-    @property
-    def query_layers(self) -> list[Target]:
-        return [queries.target for queries in self._queries]
+    def _sample(self, tokens: Tensor, step: Step) -> Tensor | None:
+        """The loss tokens to copy. None in a step that needs no copies."""
+        is_known = self.state.copies_seen >= jacobians.KNOWN_AFTER * self._width
+        if is_known and self.state.steps % STEPS_BETWEEN_COPIES:
+            return None
+        count = math.ceil(self.config.sampled_tokens / step.num_shards)
+        shuffled = tokens[step.stream("sampled tokens", step.shard).permutation(len(tokens))]
+        return shuffled[torch.arange(count) % len(tokens)]
 
-    @property
-    def _queries(self) -> list[Queries]:
-        return [queries for queries in self._all_queries if queries.target in self.targets]
+    def _copies(self, hidden: Tensor, tokens: Tensor, step: Step, block: int) -> Copies:
+        count = self.settings.num_perturbations or self.config.copies
+        epsilon = self.settings.perturbation_scale or self.config.epsilon
+        return Copies(hidden, tokens, count, epsilon, step.stream("signs", step.shard, block, self.state.copies_seen))
 
-    @property
-    def copies(self) -> int:
-        is_known = jacobian.is_known(self.state, self.config) and self._has_jacobians
-        fewest = min(self.config.copies, self.config.late_copies)
-        return self.settings.num_perturbations or (fewest if is_known else self.config.copies)
-
-    def check_learning_rate(self, learning_rate: float) -> None:
-        if 0 < learning_rate < SMALLEST_RATE:
-            raise QuZOError(
-                f"learning_rate={learning_rate:g} would learn nothing: the probe estimator's rate is near 1, and is "
-                "not on Adam's scale. Leave learning_rate unset."
-            )
-
-    def check(self, loss: Loss, step: Step) -> bool:
-        """Chooses the preset, sees that an unperturbed copy matches its original, and calibrates the layers."""
-        if not (scored := locate_scored(self.blocks, loss)).any():
-            return False
-        is_text = (isinstance(loss, BatchLoss) and loss.is_text) or scored.sum() >= TEXT_TOKENS_A_ROW * len(scored)
-        if "gains" not in self.state and is_text and "text" in self._layers_in and self._has_jacobians:
-            self.adopt({"regime": "text"})
-        plan = make_plan(scored, replace(step, num_shards=1), len(self.layers), self.config)
-        plan = replace(plan, owners=plan.owners[: self.config.calibration_tokens], anchors=0)
-        signs = {
-            target.name: step.stream("check", index, device=target.device).signs((len(plan.owners), _width(target)))
-            for index, target in enumerate(self.layers)
-        }
-        seen = self._observe(loss, plan, partial(one_layer_each, list(signs.values()), self.epsilon))
-        if not seen.responses.isfinite().all():
-            return False
-        rounds = self._half_precision or any(part.rounds_activations for part in quantized_layers(self.blocks).values())
-        if not seen.mismatch < (ROUNDED_MISMATCH if rounds else EXACT_MISMATCH):
-            raise Unsupported(f"an unperturbed probe misses its token's output by {seen.mismatch:.1%}")
-        if "gains" not in self.state:
-            self.state.update(calibrated(seen, signs, self._noise_of, self.config))
-        return True
-
-    def measure(self, loss: Loss, step: Step) -> Measured:
-        if not (scored := locate_scored(self.blocks, loss)).any():
-            with torch.no_grad():
-                return Measured(loss().float())
-        layers, plan = self.layers, make_plan(scored, step, self.copies, self.config)
-        gains = [self.state.get("gains", {}).get(target.name, 1.0) for target in layers]
-
-        def noise(index: int, sources: slice) -> Tensor:
-            signs = self.signs(layers[index], step, len(plan.owners) * plan.copies)
-            return signs.view(len(plan.owners), plan.copies, -1)[sources] * (self.epsilon * gains[index])
-
-        candidates = self.config.candidate_keys
-        looks = [Looks(own.attention, own.target.module, own.writer.module, candidates) for own in self._queries]
-        seen = self._observe(loss, plan, noise, looks)
-        sizes = torch.tensor([size * gain for size, gain in zip(seen.sizes.tolist(), gains, strict=True)])
-        return replace(seen, sizes=sizes, shard=step.shard, queries=list(self._try_looks(looks, seen, plan.tries)))
-
-    def _try_looks(self, looks: list[Looks], seen: Observation, tries: int) -> Iterator[QuerySample]:
-        """What a head would write is judged by the remembered estimate at its block's writer."""
-        tokens = taught(seen.gradients)
-        gradients = seen.gradients[tokens] * self.config.kept_share(seen.passed[tokens, None])
-        for queries, own in zip(self._queries, looks, strict=True):
-            name, device = queries.writer.name, queries.target.device
-            wanted = gradients * self.state.get("direct", {}).get(name, 0.0)
-            if (known := self.state.get("jacobians", {}).get(self._noise_of[name])) is not None:
-                wanted.addmm_(gradients, known.to(wanted.device).T)
-            found = torch.zeros_like(own.projected, dtype=torch.bfloat16)
-            found[tokens] = own.query_gradients(tokens.to(device), wanted.to(device), tries).bfloat16()
-            yield QuerySample(own.inputs, found, float(own.queries_size))
-
-    def _observe(self, loss: Loss, plan: Plan, noise: Noise, looks: Sequence[Looks] = ()) -> Observation:
-        layers, heads = [target.module for target in self.layers], list(self._head_layers())
-        push = self.epsilon if self.config.resisted_below else None
-        seen = observe(loss, self.blocks, layers, heads, plan, noise, looks, push)
-        seen.responses.div_(self.epsilon)
-        return seen
-
-    def signs(self, target: Target, step: Step, count: int) -> Tensor:
-        """ξ for each of a shard's copies. Random signs are exact on any grid, so Q-RGE2's two roundings coincide."""
-        stream = step.stream("signs", step.shard, self._noise_of.get(target.name, target.name), device=target.device)
-        return stream.signs((count, _width(target)))
-
-    def updates(
-        self, measurements: list[Measured], step: Step, learning_rate: float
-    ) -> Iterator[tuple[Target, LowRank]]:
-        parts = [part for part in measurements if isinstance(part, Observation)]
-        if not any(part.gradients.any() for part in parts):
+    def _check_copies(self, copies: Copies, hidden: Tensor) -> None:
+        """On the first batch, while `auto` can still fall back on another estimator."""
+        if self.state.copies_seen:
             return
-        loss = abs(sum(float(part.loss) for part in measurements))
-        config, decrease = steadied(parts, loss, self.config), learning_rate * loss
-        if layers := self._described_layers(parts):
-            signs = partial(self._all_signs, parts, step)
-            self._learn_jacobians(layers, parts, signs)
-            found = estimate(parts, layers, decrease, learning_rate, config)
-            yield from layer_changes(layers, parts, found, signs, config)
-            yield from query_changes(self.query_layers, parts, found, decrease, learning_rate, config)
-        heads = list(self._head_layers().values())
-        for index, targets in enumerate(heads):
-            samples, last = [part.heads[index] for part in parts], targets is heads[-1]
-            yield from head_changes(targets, samples, last, decrease, learning_rate, self.state, config)
+        is_rounded = any(layer.rounds_activations for layer in quantized_layers(self.blocks).values())
+        is_exact = hidden.dtype.itemsize >= 4 and not is_rounded
+        mismatch = copies.mismatch(hidden)
+        if mismatch > (EXACT_MISMATCH if is_exact else ROUNDED_MISMATCH):
+            raise Unsupported(f"an unperturbed probe misses its token's output by {mismatch:.1%}")
 
-    def _described_layers(self, parts: list[Observation]) -> list[Layer]:
-        sizes, paths = torch.stack([part.sizes for part in parts]).mean(0).tolist(), self.state.get("direct", {})
-        return [
-            Layer(t, self._noise_of.get(t.name, t.name), size, paths.get(t.name, 0.0), is_last=t.module in self._last)
-            for t, size in zip(self.layers, sizes, strict=True)
-        ]
-
-    def _learn_jacobians(
-        self, layers: list[Layer], parts: list[Observation], signs: Callable[[Target], Tensor]
-    ) -> None:
-        """And give each layer that writes to the residual stream that of its stretch."""
-        device, stretches = layers[-1].target.device, dict[str, jacobian.Stretch]()
-        writers = [layer for layer in layers if layer.target.name in self._noise_of and layer.size]
-        for name in dict.fromkeys(layer.noise for layer in writers):
-            own = [layer for layer in writers if layer.noise == name]
-            size, direct = sum(layer.size for layer in own), sum(layer.size * layer.path for layer in own)
-            stretches[name] = jacobian.Stretch(signs(own[0].target).to(device), size, direct)
-        if stretches:
-            jacobian.learn(self.state, joined([part.responses for part in parts], device), stretches, self.config)
-        for layer in writers:
-            layer.jacobian = self.state["jacobians"][layer.noise]
-
-    def _all_signs(self, parts: list[Observation], step: Step, target: Target) -> Tensor:
-        shards = ((replace(step, shard=part.shard), part.responses[..., 0].numel()) for part in parts)
-        return torch.cat([self.signs(target, shard, count) for shard, count in shards]).float()
-
-    def _head_layers(self) -> dict[nn.Module, list[Target]]:
-        modules = dict.fromkeys(target.module for target in self._heads)
-        return {module: [target for target in self._heads if target.module is module] for module in modules}
-
-
-def _width(target: Target) -> int:
-    return target.module.out_features  # type: ignore[return-value]
+    def observe(self, measurements: list[Any]) -> None:
+        super().observe(measurements)
+        state = self.state
+        for found in measurements:
+            for start, responses in found.responses.items():
+                if start not in state.jacobians:
+                    state.jacobians[start] = torch.zeros(self._width, self._width)
+                state.jacobians[start] = state.jacobians[start].to(self.targets[-1].device)
+                jacobians.fit(state.jacobians[start], responses, state.copies_seen)
+            state.copies_seen += max((len(responses.signs) for responses in found.responses.values()), default=0)

@@ -152,7 +152,7 @@ class Job:
         if self._counts_epochs:
             return math.ceil(config.num_train_epochs * epoch)
         estimator = estimator or self.likely_estimator()
-        if estimator != "probe":
+        if estimator not in ("probe", "backprop"):
             by_row = estimator == "qrge2" and not (self.peft or config.target_modules or config.pending_rank == 0)
             return 500 if by_row else 1_000  # they learn one number a row, or one a step
         if self.data.passages:  # a fact has only a few rows, and must be met many times

@@ -1,7 +1,6 @@
 """The trainer of `quzo train`."""
 
 import random
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
 
-from hf_quzo.estimators.base import BatchLoss, Loss
-from hf_quzo.tasks import MultipleChoice, Preference
+from hf_quzo.estimators.base import Loss
+from hf_quzo.tasks import Corpus, Generation, Preference
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.run.held_out import score_model
@@ -41,8 +40,8 @@ class TaskTrainer(QuZOTrainer):
         self.remove_callback(PrinterCallback)
 
     @property
-    def _train_rows(self) -> int:
-        return self.job.row_count
+    def _is_single_purpose(self) -> bool:
+        return not isinstance(self.job.data.task, Generation | Preference | Corpus)
 
     def take_baselines(self) -> None:
         """Scores the pairs that the run will read. Call it once `max_steps` is set, and before the model changes."""
@@ -62,9 +61,6 @@ class TaskTrainer(QuZOTrainer):
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
         return self._objective.loss(model, inputs)
-
-    def _loss_on(self, *args: Any) -> BatchLoss:
-        return replace(super()._loss_on(*args), is_text=isinstance(self.job.data.task, MultipleChoice))
 
     def _row_losses(self, model: Any, inputs: dict[str, Any]) -> Loss:
         return partial(self._objective.row_losses, model, inputs)

@@ -1,0 +1,33 @@
+"""The exact gradient, for the same update as `probe`'s. It is not forward-only, and `auto` never chooses it."""
+
+from hf_quzo.estimators.base import Step, register
+from hf_quzo.estimators.factors.estimator import FactorEstimator
+from hf_quzo.estimators.factors.gradients import Gradients
+from hf_quzo.estimators.factors.passes import Trace
+
+
+@register
+class Backprop(FactorEstimator):
+    """Backpropagation through the tuned blocks. Only their inputs are kept, and one block's graph exists at a time.
+
+    Args:
+        config: The settings. Unset, `ProbeConfig`'s preset for the kind of model.
+
+    Example:
+        ```python
+        QuZOConfig("out", estimator="backprop")
+        ```
+    """
+
+    keeps_block_inputs = True
+
+    def propagate(self, trace: Trace, found: Gradients, step: Step) -> None:
+        gradient = trace.at_output
+        dtype = trace.inputs[0].dtype
+        for call in reversed(trace.calls):
+            hidden = trace.inputs.pop().to(dtype)
+            hidden.requires_grad_(bool(trace.inputs))  # nothing below the lowest block is tuned
+            output = call(hidden)
+            if output.requires_grad:
+                output.backward(gradient.to(output))
+            gradient = hidden.grad  # type: ignore[assignment]

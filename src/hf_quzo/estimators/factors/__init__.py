@@ -1,0 +1,1 @@
+"""What `probe` and `backprop` share: a pass up to the head, each layer's gradient, and Adam on low-rank factors."""
