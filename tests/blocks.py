@@ -10,10 +10,8 @@ HALVES |= {"Q2_K": (80, 82), "MXFP4": ()}
 
 def random_blocks(name, shape=(37, 512)):
     """Any bytes at all, but for scales of a sane size and either sign."""
-    codes, size = (
-        Blocks.empty(BLOCK_GRIDS[name], shape, None, "cpu"),
-        gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1],
-    )
+    codes = Blocks.empty(BLOCK_GRIDS[name], shape, None, "cpu")
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1]
     blocks = codes.data.copy_(Stream(name).bits(codes.data.shape, torch.uint8)).view(-1, size)
     for start in HALVES.get(name, (0,)):
         blocks[:, start : start + 2] = (Stream(start).normal((len(blocks), 1)) / 1000).half().view(torch.uint8)

@@ -37,7 +37,8 @@ def tiny_model(arch="llama", auto_class=None, seed=0, **overrides):
 
 def tiny_tokenizer(arch="llama"):
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(VOCABULARY)}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     masked = arch in ("roberta", "bert")
     if masked or arch == "t5":
         single = "<s> $A </s>" if masked else "$A </s>"

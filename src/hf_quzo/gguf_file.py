@@ -1,11 +1,11 @@
-"""A GGUF file's metadata and tensors: read without trusting its header, and copied with some tensors replaced."""
+"""A GGUF file's metadata and tensors: read without trusting its header, copied with some tensors replaced, or new."""
 
 import contextlib
 import functools
 import math
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,6 +21,7 @@ _CHUNK = 2**24
 _UINT32 = 4
 _STRING = 8
 _LFS_POINTER = b"version https://git-lfs"
+NamedTensor = tuple[str, np.ndarray, str]  # its name, its bytes or values, and its type
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,27 @@ class GGUFFile:
                     self._entries[field.name] = b"".join(part.tobytes() for part in field.parts)
                     self.metadata[field.name] = _value(field)
         self._stamps[path] = _stamp(path)
+
+
+def write_gguf(path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Iterable[NamedTensor]) -> None:
+    import gguf
+
+    writer = gguf.GGUFWriter(path, architecture)
+    adders: dict[type, Any] = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+        list: writer.add_array,
+    }
+    for key, value in metadata.items():
+        adders[type(value)](key, value)
+    for name, data, kind in tensors:
+        writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=gguf.GGMLQuantizationType[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def _check_opening(file: BinaryIO, path: Path) -> int:

@@ -11,7 +11,7 @@ from gguf_files import CASES, TOKENS, WIDTH, write_file
 from llama_cpp import log_probs_after, needs_llama_cpp, serving
 from runs import gain, trainer_for
 
-from hf_quzo import QuZOError, export_model, load_model, merge_adapter
+from hf_quzo import QuZOError, export_model, load_model, merge_adapter, workflow
 from hf_quzo.cli import main
 from hf_quzo.gguf_file import GGUFFile
 from hf_quzo.modeling.gguf.architectures import ARCHITECTURES
@@ -90,6 +90,14 @@ def test_layers_of_other_types_are_tuned_by_an_adapter(tmp_path):
     assert gain(trainer) > 0
     with pytest.raises(QuZOError, match=r"type F16.*gguf-lora"):
         merge_adapter(trainer.model)
+
+
+def test_a_file_that_is_mostly_frozen_gets_an_adapter_by_default(tmp_path):
+    frozen = [f"blk.{index}.ffn_{part}.weight" for index in range(4) for part in ("gate", "up", "down")]
+    rows = [{"text": f"row {n}", "label": "yes" if n % 2 else "no"} for n in range(12)]
+    workflow.train(write_file(tmp_path / "x.gguf", frozen=frozen), rows, tmp_path / "out", max_steps=1, quiet=True)
+    workflow.export(tmp_path / "out", tmp_path / "small", format="gguf-lora", quiet=True)
+    assert "blk.3.ffn_down.weight.lora_b" in GGUFFile(tmp_path / "small/adapter.gguf").tensors
 
 
 def test_ollamas_names_and_vision_tensors_open_and_come_back(tmp_path):

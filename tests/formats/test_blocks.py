@@ -32,9 +32,11 @@ def test_blocks_dequantize_as_the_gguf_package_does(name, kernel, monkeypatch):
 @pytest.mark.parametrize("variant", cpu.variants())
 @each_type
 def test_the_integer_kernels_are_exact_even_at_full_range(name, variant):
-    codes, x = random_blocks(name), Stream("x").normal((7, 512))
+    codes = random_blocks(name)
+    x = Stream("x").normal((7, 512))
     codes.write(slice(0, 1), torch.full((512 // codes.group_size, codes.group_size), float(codes.grid.high)))
-    x[0], x[1] = 1, -1
+    x[0] = 1
+    x[1] = -1
     expected = (matmul.round_activations(x).double() @ reference(codes).double().T).float()
     torch.testing.assert_close(cpu.product(variant, x, codes, None), expected, atol=1e-5 * expected.abs().max(), rtol=0)
 

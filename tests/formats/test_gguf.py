@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from gguf_files import write_file
-from llama_cpp import needs_llama_cpp, run, serving
+from llama_cpp import log_probs_after, needs_llama_cpp, run, serving
 from processes import ROOT
 from runs import gain, same, trained, trainer_for
 from tiny import logits_of, save_tiny, tiny_model, tiny_tokenizer
@@ -19,6 +19,8 @@ from hf_quzo import QuZOError, load_model, load_tokenizer, quantize, workflow
 from hf_quzo.cli import main
 from hf_quzo.formats import export_compressed_tensors, export_gguf, export_gguf_adapter, export_model
 from hf_quzo.quant import quantized_layers
+from hf_quzo.quant.pending import round_pending
+from hf_quzo.quant.randomness import Stream
 
 SIZES = {"num_key_value_heads": 2, "head_dim": 64}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -72,7 +74,8 @@ def test_an_export_has_the_same_codes(weights, recipe, tmp_path):
     notes = export_gguf(model, byte_tokenizer(), tmp_path)
     again = load_model(tmp_path, activations="float")
     for name, layer in quantized_layers(model).items():
-        rows, other = slice(0, layer.out_features), quantized_layers(again)[name]
+        rows = slice(0, layer.out_features)
+        other = quantized_layers(again)[name]
         assert torch.equal(layer.matrix.read(rows).flatten(), other.matrix.read(rows).flatten())
     exact = (weights, recipe) == ("int4", None)
     assert bool(notes) != exact
@@ -112,7 +115,8 @@ def test_no_export_holds_a_local_path(tmp_path):
 @needs_llama_cpp
 @pytest.mark.parametrize("family", FAMILIES)
 def test_llama_cpp_computes_what_we_do_on_a_mix_of_types_and_so_does_the_original(family, tmp_path):
-    model, ids = some_model(family), list(range(40, 70))
+    model = some_model(family)
+    ids = list(range(40, 70))
     export_gguf(model, byte_tokenizer(), tmp_path)
     torch.testing.assert_close(
         logits_of(load_model(tmp_path, activations="float")), logits_of(model), atol=0.05, rtol=0
@@ -145,15 +149,16 @@ def test_without_a_step_the_file_comes_back_byte_for_byte(q4, tmp_path):
 
 
 def test_a_run_gives_the_same_kind_of_file_which_is_enough_by_itself(q4, tmp_path):
-    original, out = q4.read_bytes(), tmp_path / "out"
+    original = q4.read_bytes()
+    out = tmp_path / "out"
     results = workflow.train(q4, ROWS, out, max_steps=16, template='"""{{.}} {text} ->', quiet=True)
-    before, after = tensors_of(q4), tensors_of(out / "model.gguf")
+    before = tensors_of(q4)
+    after = tensors_of(out / "model.gguf")
     assert [(name, kind) for name, (kind, _) in before.items()] == [(name, kind) for name, (kind, _) in after.items()]
-    assert {name for name in before if before[name] != after[name]} == {
-        "blk.1.attn_q.weight",
-        "blk.1.attn_output.weight",
-        "blk.1.ffn_down.weight",
-    }
+    changed = {name for name in before if before[name] != after[name]}
+    assert changed
+    assert {f"{name}.lora_a" for name in changed} <= tensors_of(out / "adapter.gguf").keys()
+    assert all(name.startswith("blk.") and "norm" not in name for name in changed)
     assert metadata_of(out / "model.gguf").keys() - {"quzo.task"} == metadata_of(q4).keys()
     assert q4.read_bytes() == original
     alone = shutil.copy(out / "model.gguf", tmp_path / "sha256-blob")
@@ -176,7 +181,8 @@ def test_llama_cpp_gives_a_tuned_classifiers_labels(q4, tmp_path):
 
 def test_a_checkpoint_resumes_bit_identically_and_opens_with_its_pending_updates(q4, tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 3, "max_steps": 8}
-    unbroken, again = trained(tmp_path, model=str(q4), **saving), trainer_for(tmp_path / "b", model=str(q4), **saving)
+    unbroken = trained(tmp_path, model=str(q4), **saving)
+    again = trainer_for(tmp_path / "b", model=str(q4), **saving)
     again.train(str(tmp_path / "checkpoint-3"))
     assert same(unbroken.model, again.model)
     assert any("pending" in name for name in load_model(tmp_path / "checkpoint-3").state_dict())
@@ -258,10 +264,8 @@ def test_a_file_that_is_no_language_model_ends_in_one_line(kind, message, tmp_pa
 
 def test_an_adapter_is_exported_with_the_chat_template_that_it_was_tuned_on(q4, tmp_path, monkeypatch):
     monkeypatch.setattr("peft.utils.save_and_load.check_file_exists_on_hf_hub", lambda *_: pytest.fail("asked the Hub"))
-    template, chats = (
-        ROOT / "examples/chatml_tools.jinja",
-        [{"instruction": f"Say {n}", "output": "no"} for n in range(9)],
-    )
+    template = ROOT / "examples/chatml_tools.jinja"
+    chats = [{"instruction": f"Say {n}", "output": "no"} for n in range(9)]
     options = {"peft": "lora", "chat_template": template, "max_steps": 2, "max_new_tokens": 2, "quiet": True}
     workflow.train(q4, chats, tmp_path / "out", **options)
     workflow.export(tmp_path / "out", tmp_path / "file", format="gguf", quiet=True)
@@ -273,3 +277,25 @@ def test_a_float_model_is_exported_as_it_is(tmp_path):
     export_gguf(model, byte_tokenizer(), tmp_path)
     stored = tensors_of(tmp_path / "model.gguf")["blk.0.ffn_down.weight"]
     assert stored[1] == model.model.layers[0].mlp.down_proj.weight.detach().numpy().tobytes()
+
+
+@needs_llama_cpp
+def test_a_runs_factors_lie_beside_its_file_as_an_adapter_for_the_input(tmp_path):
+    base = write_file(tmp_path / "base.gguf", kind="Q4_0")
+    ids = list(range(40, 70))
+    model = load_model(base, activations="float")
+    untuned = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).detach()
+    layer = model.model.layers[1].self_attn.q_proj
+    layer.pending_left = Stream("left").normal((64, 4)) / 2
+    layer.pending_right = Stream("right").normal((4, 64)) / 2
+    unrounded = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).detach()
+    round_pending(layer, None, Stream())
+    model.save_pretrained(tmp_path / "out")
+    with serving(base, "--lora", tmp_path / "out/adapter.gguf") as ask:
+        theirs = log_probs_after(ask, ids, len(untuned))
+    assert (theirs - unrounded).std() < 0.2 * (untuned - unrounded).std()
+    layer.pending_left = torch.ones(64, 1)
+    layer.pending_right = torch.ones(1, 64)
+    round_pending(layer, None, Stream())  # the first factors no longer tell the whole change
+    model.save_pretrained(tmp_path / "out")
+    assert not (tmp_path / "out/adapter.gguf").exists()

@@ -14,7 +14,8 @@ from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS
 from hf_quzo.quant.layouts.quanto import Codes
 from hf_quzo.quant.randomness import Stream
 
-COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+COMPILER = "aarch64-linux-gnu-gcc"
+EMULATOR = "qemu-aarch64"
 pytestmark = pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR))), reason="see CONTRIBUTING.md")
 
 
@@ -43,11 +44,14 @@ def emulated(driver, cpu, x, codes):
 @pytest.mark.parametrize(("cpu", "sets"), [("cortex-a72", 1), ("neoverse-n1", 2), ("max", 3)])
 @pytest.mark.parametrize("name", ["int8", "int4", "int2", *BLOCK_GRIDS])
 def test_each_cpu_finds_its_instructions_and_sums_exactly(name, cpu, sets, driver):
-    x, weight = Stream("x").normal((7, 512)), Stream("w").normal((37, 512))
+    x = Stream("x").normal((7, 512))
+    weight = Stream("w").normal((37, 512))
     codes = random_blocks(name) if name in BLOCK_GRIDS else Codes.from_float(weight, grid_named(name))
     for row, code in enumerate((codes.grid.low, codes.grid.high)):
         codes.write(slice(row, row + 1), torch.full((512 // codes.group_size, codes.group_size), float(code)))
-    x[0], x[1], x[2] = 1, -1, torch.tensor([1.0, -1.0]).repeat(256)
+    x[0] = 1
+    x[1] = -1
+    x[2] = torch.tensor([1.0, -1.0]).repeat(256)
     expected = (matmul.round_activations(x).double() @ codes.dequantize().double().T).float()
     products, weights = emulated(driver, cpu, x, codes).tensor_split([sets * expected.numel()])
     for product in products.view(sets, *expected.shape):

@@ -17,9 +17,12 @@ from hf_quzo.quant.randomness import Stream
 @pytest.mark.parametrize("shape", [(1, 1, 32), (5, 33, 96), (7, 70, 576), (16, 37, 256)])
 def test_integer_kernels_are_exact_even_at_full_range(variant, grid, shape):
     tokens, outputs, inputs = shape
-    weight, x = Stream("w").normal((outputs, inputs)), Stream("x").normal((tokens, inputs))
-    weight[0], x[0] = weight[0].sign(), weight[0].sign()
-    codes, rows = Codes.from_float(weight, GRIDS[grid]), torch.arange(0, tokens, 2)
+    weight = Stream("w").normal((outputs, inputs))
+    x = Stream("x").normal((tokens, inputs))
+    weight[0] = weight[0].sign()
+    x[0] = weight[0].sign()
+    codes = Codes.from_float(weight, GRIDS[grid])
+    rows = torch.arange(0, tokens, 2)
     expected = (matmul.round_activations(x).double() @ codes.dequantize().double().T).float()
     torch.testing.assert_close(cpu.product(variant, x, codes, None), expected, atol=2e-3, rtol=1e-4)
     torch.testing.assert_close(cpu.product(variant, x, codes, rows)[rows], expected[rows], atol=2e-3, rtol=1e-4)

@@ -25,7 +25,8 @@ def with_lora(arch="llama", weights="int8", size=0.03, recipe=None):
 @pytest.mark.parametrize("size", [0.03, 3.0], ids=["within the range", "beyond it"])
 def test_merging_keeps_the_adapter(size, tmp_path):
     model = with_lora(size=size)
-    adapted, bare = logits_of(model), logits_of(quantize(tiny_model()))
+    adapted = logits_of(model)
+    bare = logits_of(quantize(tiny_model()))
     merged = merge_adapter(model)
     assert not any("lora" in name for name in merged.state_dict())
     assert (logits_of(merged) - adapted).norm() < 0.25 * (bare - adapted).norm()
@@ -49,7 +50,8 @@ def test_a_strong_adapter_survives_a_merge_into_int4(recipe):
 def test_an_adapter_below_half_a_step_of_int4_is_not_rounded_away():
     model = with_lora(weights="int4", size=0.01)
     wrapper = model.base_model.model.model.layers[0].mlp.up_proj
-    before, delta = wrapper.base_layer.dequantize(), wrapper.get_delta_weight("default").detach()
+    before = wrapper.base_layer.dequantize()
+    delta = wrapper.get_delta_weight("default").detach()
     change = quantized_layers(merge_adapter(model))["model.layers.0.mlp.up_proj"].dequantize() - before
     assert float((change * delta).sum() / delta.square().sum()) == pytest.approx(1, abs=0.2)
 

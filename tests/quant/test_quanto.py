@@ -16,7 +16,8 @@ def test_a_frozen_quanto_model_keeps_its_codes_which_are_the_ones_we_make(weight
     theirs = tiny_model(width=256).to(dtype)
     quanto.quantize(theirs, weights=QTYPES[weights], exclude="lm_head")
     quanto.freeze(theirs)
-    adopted, ours = quantize(theirs), quantize(tiny_model(width=256).to(dtype), weights, recipe=1)
+    adopted = quantize(theirs)
+    ours = quantize(tiny_model(width=256).to(dtype), weights, recipe=1)
     for one, other in zip(quantized_layers(adopted).values(), quantized_layers(ours).values(), strict=True):
         assert torch.equal(one.codes, other.codes)
     adopted.save_pretrained(tmp_path)

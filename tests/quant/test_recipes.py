@@ -24,7 +24,8 @@ def test_searched_scales_beat_quantos_groups_and_compensation_beats_both():
 
 
 def test_a_wide_layer_is_fitted_in_parts_whose_errors_still_cancel(monkeypatch):
-    weight, grid = Stream("w").normal((64, 352)), stored_grid("Q4_1")
+    weight = Stream("w").normal((64, 352))
+    grid = stored_grid("Q4_1")
     seen, unseen = (Stream("x").normal((2000, 20)) @ Stream("basis").normal((20, 352))).split(1000)
     monkeypatch.setattr(compensation, "WIDEST_FIT", 150)
     plain, parted = (fit_codes(weight, grid, x).dequantize() for x in (None, seen))
@@ -33,7 +34,8 @@ def test_a_wide_layer_is_fitted_in_parts_whose_errors_still_cancel(monkeypatch):
 
 
 def test_a_tall_layer_gets_the_same_codes_in_parts(monkeypatch):
-    weight, seen = Stream("w").normal((200, 64)), Stream("x").normal((100, 20)) @ Stream("basis").normal((20, 64))
+    weight = Stream("w").normal((200, 64))
+    seen = Stream("x").normal((100, 20)) @ Stream("basis").normal((20, 64))
     whole = fit_codes(weight, stored_grid("Q4_1"), seen)
     monkeypatch.setattr(compensation, "WIDEST_FIT", 64)
     assert (fit_codes(weight, whole.grid, seen).data == whole.data).float().mean() > 0.99
@@ -45,7 +47,8 @@ def test_a_tall_layer_gets_the_same_codes_in_parts(monkeypatch):
 def test_nearly_all_is_integer_whether_loaded_or_converted_and_it_survives_saving(arch, weights, tmp_path):
     options = {"mixtral": {"num_key_value_heads": 2}, "qwen3_moe": EXPERTS, "gpt2": {"n_positions": 16}}.get(arch, {})
     original = tiny_model(arch, **options)
-    size, expected = original.num_parameters(), logits_of(original)
+    size = original.num_parameters()
+    expected = logits_of(original)
     original.save_pretrained(tmp_path / "float")
     model = load_model(tmp_path / "float", weights)
     assert torch.equal(logits_of(model), logits_of(quantize(original, weights)))
@@ -66,7 +69,8 @@ def test_the_vocabulary_is_quantized_as_it_arrives_and_tied_as_in_float(stored, 
     if stored == "both, apart":
         state["lm_head.weight"] = state["lm_head.weight"].flip(0)
     save_file(state, tmp_path / "model.safetensors")
-    expected, held = quantize(load_model(tmp_path, "none"), "int4"), []
+    expected = quantize(load_model(tmp_path, "none"), "int4")
+    held = []
 
     def note_floats(model, *arguments):
         held.extend(parameter.untyped_storage().nbytes() for parameter in model.parameters() if parameter.ndim > 1)
@@ -86,7 +90,8 @@ def test_a_vocabulary_of_another_size_is_made_afresh_on_request(tmp_path):
 
 
 def test_a_trainer_calibrates_the_model_that_it_quantizes(tmp_path):
-    base, ids = save_tiny("llama", tmp_path / "base"), torch.tensor([row["input_ids"] for row in rows()[::2]])
+    base = save_tiny("llama", tmp_path / "base")
+    ids = torch.tensor([row["input_ids"] for row in rows()[::2]])
     models = [
         load_model(base, "none"),
         load_model(base, "int4"),
@@ -98,8 +103,10 @@ def test_a_trainer_calibrates_the_model_that_it_quantizes(tmp_path):
 
 @pytest.mark.parametrize(("arch", "shared"), [("llama", 3), ("gpt2", 3), ("roberta", 0), ("t5", 0)])
 def test_calibration_counts_a_shared_start_once_for_each_row(arch, shared, tmp_path, monkeypatch):
-    base, tails = save_tiny(arch, tmp_path), Stream(0, "tails").permutation(200).view(20, 10).tolist()
-    sample, grams = [[5, 6, 7, *tail[: 1 + index % 9]] for index, tail in enumerate(tails)], []
+    base = save_tiny(arch, tmp_path)
+    tails = Stream(0, "tails").permutation(200).view(20, 10).tolist()
+    sample = [[5, 6, 7, *tail[: 1 + index % 9]] for index, tail in enumerate(tails)]
+    grams = []
 
     def note_inputs(weight, grid, inputs):
         grams.append((len(inputs), inputs.T @ inputs))
@@ -107,7 +114,8 @@ def test_calibration_counts_a_shared_start_once_for_each_row(arch, shared, tmp_p
 
     monkeypatch.setattr(calibration, "fit_codes", note_inputs)
     load_model(base, "int4", activations="float", calibration=sample)
-    packed, grams = grams, []
+    packed = grams
+    grams = []
     monkeypatch.setattr(packing, "CAUSAL_FAMILIES", ())
     monkeypatch.setattr(packing, "ENCODER_FAMILIES", ())
     load_model(base, "int4", activations="float", calibration=sample)
@@ -133,10 +141,8 @@ def test_tokens_can_still_be_added_and_trained_on_int4(resized, tmp_path):
 
 @pytest.mark.parametrize("adapter", [None, peft.LoraConfig(target_modules="all-linear")])
 def test_a_run_on_the_first_recipe_resumes_on_a_model_that_is_quantized_afresh(adapter, tmp_path):
-    base, saving = (
-        save_tiny("llama", tmp_path / "base"),
-        {"save_strategy": "steps", "save_steps": 3, "with_": {"peft_config": adapter}},
-    )
+    base = save_tiny("llama", tmp_path / "base")
+    saving = {"save_strategy": "steps", "save_steps": 3, "with_": {"peft_config": adapter}}
     unbroken = trainer_for(tmp_path / "a", model=load_model(base, "int4", recipe=1), **saving)
     assert gain(unbroken) > 0
     again = trainer_for(tmp_path / "b", model=base, weights="int4", **saving)

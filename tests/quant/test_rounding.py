@@ -18,7 +18,8 @@ def some_codes(grid, shape=(8, 64)):
 
 def inner(codes):
     """The weights that are more than a step from either end of the grid."""
-    levels, grid = codes.read(slice(0, codes.shape[0])).view(codes.shape), codes.grid
+    levels = codes.read(slice(0, codes.shape[0])).view(codes.shape)
+    grid = codes.grid
     return (
         levels.abs() < 400 if grid.name == "float8" else (levels > grid.low) & (levels < grid.high - (grid.bits == 8))
     )
@@ -28,12 +29,15 @@ def inner(codes):
 def test_rounding_is_unbiased_on_every_grid(grid):
     start = some_codes(grid)
     spacing = float(start.scale.min()) * (16 if grid == "float8" else 1)
-    change, total, draws = (Stream("change").uniform(start.shape) - 0.5) * 0.6 * spacing, 0, 1500
+    change = (Stream("change").uniform(start.shape) - 0.5) * 0.6 * spacing
+    total = 0
+    draws = 1500
     for draw in range(draws):
         codes = some_codes(grid)
         add_to_codes(codes, lambda rows: change[rows].clone(), Stream(draw))
         total = total + codes.dequantize() - start.dequantize()
-    found, wanted = (total / draws)[inner(start)], change[inner(start)]
+    found = (total / draws)[inner(start)]
+    wanted = change[inner(start)]
     assert float(found @ wanted / wanted.square().sum()) == pytest.approx(1, abs=0.02)  # nearest would give about 0
     assert abs(float((found - wanted).mean())) < 0.003 * spacing
 
@@ -59,7 +63,8 @@ def test_codes_stop_at_the_end_of_their_range_and_are_counted(grid):
 
 @pytest.mark.skipif(not cpu.variants(), reason="the CPU kernel is not built")
 def test_the_fused_update_gives_the_same_codes_as_torch(monkeypatch):
-    change, results = Stream("change").normal((300, 1001)) * 0.5, []
+    change = Stream("change").normal((300, 1001)) * 0.5
+    results = []
     for variants in (cpu.variants, tuple):
         monkeypatch.setattr(cpu, "variants", variants)
         codes = some_codes("int8", (300, 1001))
@@ -71,8 +76,10 @@ def test_the_fused_update_gives_the_same_codes_as_torch(monkeypatch):
 @pytest.mark.parametrize("new_rank", [2, 40])
 def test_truncation_keeps_a_sum_that_fits(new_rank):
     stream = Stream("factors")
-    left, right = stream.normal((50, 2)) @ stream.normal((2, 6)), stream.normal((6, 70))
-    new_left, new_right = stream.normal((50, 2)) @ stream.normal((2, new_rank)), stream.normal((new_rank, 70))
+    left = stream.normal((50, 2)) @ stream.normal((2, 6))
+    right = stream.normal((6, 70))
+    new_left = stream.normal((50, 2)) @ stream.normal((2, new_rank))
+    new_right = stream.normal((new_rank, 70))
     kept = truncated_sum(left, right, new_left, new_right)
     assert [tuple(factor.shape) for factor in kept] == [(50, 6), (6, 70)]
     torch.testing.assert_close(kept[0] @ kept[1], left @ right + new_left @ new_right, atol=2e-3, rtol=1e-3)
@@ -81,7 +88,8 @@ def test_truncation_keeps_a_sum_that_fits(new_rank):
 def rounded_change(inputs, seed):
     layer = QuantLinear(some_codes("int4", (32, 256)), None)
     before = layer.dequantize()
-    layer.pending_left, layer.pending_right = Stream("left").normal((32, 2)) * 0.03, Stream("right").normal((2, 256))
+    layer.pending_left = Stream("left").normal((32, 2)) * 0.03
+    layer.pending_right = Stream("right").normal((2, 256))
     wanted = layer.dequantize() - before
     round_pending(layer, inputs, Stream(seed))
     assert layer.pending_left is None
@@ -92,7 +100,8 @@ def test_error_feedback_cancels_errors_on_the_inputs_and_adds_no_bias():
     inputs = Stream("mix").normal((40, 6)) @ Stream("basis").normal((6, 256))
     errors = [float((torch.sub(*rounded_change(sample, 0)) @ inputs.T).norm()) for sample in (None, inputs)]
     assert errors[1] < 0.5 * errors[0]
-    mean, wanted = sum(rounded_change(inputs, seed)[0] for seed in range(100)) / 100, rounded_change(None, 0)[1]
+    mean = sum(rounded_change(inputs, seed)[0] for seed in range(100)) / 100
+    wanted = rounded_change(None, 0)[1]
     assert float((mean * wanted).sum() / wanted.square().sum()) == pytest.approx(1, abs=0.03)
 
 

@@ -14,7 +14,8 @@ from hf_quzo.quant.grids import GRIDS
 
 
 def assert_same_state(one, other):
-    first, second = one.state_dict(), other.state_dict()
+    first = one.state_dict()
+    second = other.state_dict()
     assert first.keys() == second.keys()
     for key in first:
         assert first[key].dtype == second[key].dtype and torch.equal(first[key], second[key]), key
@@ -47,7 +48,8 @@ def test_streaming_gives_the_codes_of_quantize_and_stays_near_float(arch, tmp_pa
 def test_numerics_and_pending_updates_are_saved(tmp_path):
     model = quantize(tiny_model().bfloat16(), "int4", activations="int8")
     layer = model.model.layers[1].mlp.down_proj
-    layer.pending_left, layer.pending_right = torch.randn(64, 3), torch.randn(3, 128)
+    layer.pending_left = torch.randn(64, 3)
+    layer.pending_right = torch.randn(3, 128)
     model.save_pretrained(tmp_path)
     again = load_model(tmp_path)
     assert_same_state(model, again)

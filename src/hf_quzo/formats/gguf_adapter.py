@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.formats.float_model import exporting_to
-from hf_quzo.formats.gguf_model import NamedTensor, write_gguf
 from hf_quzo.modeling.gguf import GGUFSource, gguf_source
+from hf_quzo.modeling.gguf.adapter_file import write_adapter
 from hf_quzo.modeling.gguf.dialect import standard_name
 from hf_quzo.modeling.gguf.modelfile import modelfile
 from hf_quzo.modeling.gguf.templates import BOS_PREFIX
@@ -41,26 +41,22 @@ def export_gguf_adapter(model: Any, tokenizer: Any, folder: str | Path) -> None:
         raise QuZOError("This adapter's base was tuned too, so no other file fits it. Use --format gguf.")
     template = getattr(tokenizer, "chat_template", None)
     with exporting_to(folder, model) as draft:
-        # With an alpha of 0, llama.cpp scales the product by nothing but the user's own factor.
-        metadata = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 0.0}
-        architecture = source.file.metadata["general.architecture"]
-        write_gguf(draft / ADAPTER_GGUF, architecture, metadata, list(_tensors(model, source)))
+        write_adapter(draft / ADAPTER_GGUF, source.file, source.map, dict(_changes(model, source)))
         sources = [f"FROM {name_in_ollama(base.name_or_path)}", f"ADAPTER ./{ADAPTER_GGUF}"]
         settings = source.prompting.modelfile_settings(template and template.removeprefix(BOS_PREFIX))
         (draft / MODELFILE).write_bytes(modelfile(sources, settings).encode())
 
 
-def _tensors(model: Any, source: GGUFSource) -> Iterator[NamedTensor]:
+def _changes(model: Any, source: GGUFSource) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
     own_keys = {standard_name(source.file, key): key for key in source.file.tensors}
     for name, wrapper in without_peft(model).named_modules():
         if not hasattr(wrapper, "adapter_layer_names"):
             continue
         key = source.map.key_of(f"{name}.weight") or ""
-        left, right = _factors(name, wrapper, model.active_adapter)
+        factors = _factors(name, wrapper, model.active_adapter)
         if key not in own_keys or key == "token_embd.weight":
             raise QuZOError(f"A GGUF adapter has no place for {name}. Use --format gguf.")
-        yield f"{own_keys[key]}.lora_a", right, "F32"
-        yield f"{own_keys[key]}.lora_b", source.map.rows_for_file(key, left), "F32"
+        yield own_keys[key], factors
 
 
 def _factors(name: str, wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
@@ -68,4 +64,4 @@ def _factors(name: str, wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
     is_plain = adapter in getattr(wrapper, "lora_A", ()) and adapter not in wrapper.lora_variant
     if not is_plain or wrapper.lora_B[adapter].bias is not None:
         raise QuZOError(f"{name} has more than a plain LoRA, which a GGUF adapter cannot hold. Use --format gguf.")
-    return wrapper.lora_B[adapter].weight.float() * wrapper.scaling[adapter], wrapper.lora_A[adapter].weight.float()
+    return wrapper.lora_B[adapter].weight * wrapper.scaling[adapter], wrapper.lora_A[adapter].weight.detach()

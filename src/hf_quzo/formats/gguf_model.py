@@ -1,6 +1,6 @@
 """`export_gguf`: the codes as they are, as Q8_0 or Q4_1 blocks."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from hf_quzo.errors import QuZOError
 from hf_quzo.formats.float_model import exporting_to, merged_codes
 from hf_quzo.formats.gguf_vocabulary import vocabulary_metadata
+from hf_quzo.gguf_file import NamedTensor, write_gguf
 from hf_quzo.modeling.gguf import gguf_source
 from hf_quzo.modeling.gguf.fields import GEMMA_27B_BLOCKS
 from hf_quzo.modeling.gguf.modelfile import modelfile
@@ -24,7 +25,6 @@ from hf_quzo.repositories import GGUF_FILE, MODELFILE
 
 # The architecture of each model type that goes to GGUF without having come from it.
 EXPORTED = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3_text": "gemma3"}
-NamedTensor = tuple[str, Tensor, str]  # its name, its bytes or values, and its type
 
 
 @torch.no_grad()
@@ -50,7 +50,7 @@ def export_gguf(model: Any, tokenizer: Any, folder: str | Path, texts: Mapping[s
             own = {CHAT_TEMPLATE: template} if isinstance(template, str) else {}
             source.save(model, draft, texts={**own, **(texts or {})})
             return notes
-        tensor_map = tensor_map_of(model)
+        tensor_map = _tensor_map(model)
         metadata = _model_metadata(model.config, tensor_map.architecture)
         metadata |= vocabulary_metadata(tokenizer, model.get_input_embeddings().num_embeddings)
         metadata |= texts or {}
@@ -63,34 +63,11 @@ def export_gguf(model: Any, tokenizer: Any, folder: str | Path, texts: Mapping[s
     return notes
 
 
-def tensor_map_of(model: Any) -> TensorMap:
-    if source := gguf_source(model):
-        return source.map
+def _tensor_map(model: Any) -> TensorMap:
     if model.config.model_type not in EXPORTED or not model.can_generate():
         kinds = ", ".join(EXPORTED)
         raise QuZOError(f"Only causal models of these types go to GGUF: {kinds}. Use --format float for this one.")
     return TensorMap(EXPORTED[model.config.model_type], model.config)
-
-
-def write_gguf(path: Path, architecture: str, metadata: Mapping[str, Any], tensors: Iterable[NamedTensor]) -> None:
-    import gguf
-
-    writer = gguf.GGUFWriter(path, architecture)
-    adders: dict[type, Any] = {
-        bool: writer.add_bool,
-        int: writer.add_uint32,
-        float: writer.add_float32,
-        str: writer.add_string,
-        list: writer.add_array,
-    }
-    for key, value in metadata.items():
-        adders[type(value)](key, value)
-    for name, data, kind in tensors:
-        writer.add_tensor(name, data.cpu().contiguous().numpy(), raw_dtype=gguf.GGMLQuantizationType[kind])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def _tensors(model: Any, tensor_map: TensorMap) -> Iterator[NamedTensor]:
@@ -111,12 +88,12 @@ def _tensors(model: Any, tensor_map: TensorMap) -> Iterator[NamedTensor]:
             blocks = _as_blocks(tensor)
             data = blocks.data
             kind = blocks.grid.name
-        yield key, tensor_map.rows_for_file(key, data), kind
+        yield key, tensor_map.rows_for_file(key, data).cpu().numpy(), kind
     rope = model.config.rope_parameters
     if rope.get("rope_type") in ("llama3", "longrope"):
         scaled = type(model.model.rotary_emb)(model.config).inv_freq  # the model's own may be in half precision
         plain = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
-        yield ROPE_FACTORS, plain / scaled, "F32"
+        yield ROPE_FACTORS, (plain / scaled).numpy(), "F32"
 
 
 def _as_blocks(codes: Layout) -> Layout:

@@ -52,7 +52,8 @@ class QuantLinear(nn.Linear):
         self.int8_activations = False
         self.follows_device = False  # whether that is chosen anew for each device
         self.real_tokens: tuple[torch.Size, Tensor] | None = None  # see `skipping_padding`
-        self.tuned = False  # whether the codes differ from those of the checkpoint that the model is named after
+        self._tuned = False
+        self.rounded_update: tuple[Tensor, Tensor] | None = None  # the factors, if rounding them in is all that changed
         self.override: ProductOverride | None = None
         self.register_buffer("codes", codes.data)
         self.register_buffer("scale", codes.scale)
@@ -83,6 +84,16 @@ class QuantLinear(nn.Linear):
         super().__setattr__(name, value)
 
     @property
+    def tuned(self) -> bool:
+        """Whether the codes differ from those of the checkpoint that the model is named after. Set it on any change."""
+        return self._tuned
+
+    @tuned.setter
+    def tuned(self, value: bool) -> None:
+        self._tuned = value
+        self.rounded_update = None
+
+    @property
     def rounds_activations(self) -> bool:
         return self.int8_activations and self.matrix.takes_int8_activations
 
@@ -99,7 +110,8 @@ class QuantLinear(nn.Linear):
 
     @contextlib.contextmanager
     def overridden(self, product: ProductOverride) -> Iterator[None]:
-        previous, self.override = self.override, product
+        previous = self.override
+        self.override = product
         try:
             yield
         finally:
@@ -122,7 +134,8 @@ class QuantLinear(nn.Linear):
         return weight.addmm_(self.pending_left.float(), self.pending_right.float())
 
     def forward(self, input: Tensor) -> Tensor:
-        x, real = input.reshape(-1, self.in_features), self.real_tokens
+        x = input.reshape(-1, self.in_features)
+        real = self.real_tokens
         rows = real[1].to(x.device) if real is not None and input.shape[:-1] == real[0] else None
         with torch.autocast(x.device.type, enabled=False):
             if x.requires_grad and torch.is_grad_enabled():

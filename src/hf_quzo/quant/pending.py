@@ -20,7 +20,8 @@ def truncated_sum(left: Tensor, right: Tensor, new_left: Tensor, new_right: Tens
         # Keep what lies in either of the present subspaces, and a sketch of the rest.
         sketch = new_left @ (new_right @ torch.cat([right, new_right[:rank]]).T)
         basis = torch.linalg.qr(for_solving(torch.cat([left, sketch], 1))).Q.to(left)
-        new_left, new_right = basis, (basis.T @ new_left) @ new_right
+        new_right = (basis.T @ new_left) @ new_right
+        new_left = basis
     basis, triangle = (part.to(left) for part in torch.linalg.qr(for_solving(torch.cat([right, new_right]).T)))
     whole = torch.cat([left, new_left], 1) @ triangle.T
     strongest = torch.linalg.eigh(for_solving(whole.T @ whole).double()).eigenvectors[:, -rank:].float().to(left.device)
@@ -31,18 +32,24 @@ def truncated_sum(left: Tensor, right: Tensor, new_left: Tensor, new_right: Tens
 
 def round_pending(layer: QuantLinear, inputs: Tensor | None, stream: Stream) -> RoundingStats:
     """Move the pending factor into the codes. Given some of the layer's `inputs`, errors are made to cancel on them."""
-    left, right, codes = layer.pending_left, layer.pending_right, layer.matrix
+    left = layer.pending_left
+    right = layer.pending_right
+    codes = layer.matrix
     layer.pending_left = layer.pending_right = None
     if left is None or right is None or not left.any():
         return RoundingStats()
+    was_untuned = not layer.tuned
     layer.tuned = True
+    if was_untuned:
+        layer.rounded_update = (left.cpu(), right.cpu())
     if inputs is None:
         return add_to_codes(codes, lambda rows: left[rows] @ right, stream)
     inputs = inputs.to(right)
-    gains, tally = _feedback_gains(for_solving(inputs)).to(inputs), RoundingStats()
+    gains = _feedback_gains(for_solving(inputs)).to(inputs)
+    stats = RoundingStats()
     for rows in codes.tiles(max(WEIGHTS_AT_ONCE, len(left) * right.shape[1] // 32)):
-        tally += _round_with_feedback(codes, rows, left[rows] @ right, inputs, gains, stream)
-    return tally
+        stats += _round_with_feedback(codes, rows, left[rows] @ right, inputs, gains, stream)
+    return stats
 
 
 def _feedback_gains(inputs: Tensor) -> Tensor:
@@ -59,10 +66,12 @@ def _round_with_feedback(
     codes: Layout, rows: slice, change: Tensor, inputs: Tensor, gains: Tensor, stream: Stream
 ) -> RoundingStats:
     """Columns are rounded in turn, each also making up for the errors so far. Those have mean 0, so no bias enters."""
-    grid, clamped = codes.grid, 0
+    grid = codes.grid
+    clamped = 0
     old = codes.read(rows).view(change.shape)
     scale = codes.scale_and_shift(rows)[0].float().expand(-1, codes.group_size).reshape(change.shape)
-    new, noise = torch.empty_like(old), stream.uniform(old.shape)
+    new = torch.empty_like(old)
+    noise = stream.uniform(old.shape)
     error = change.new_zeros(len(change), len(inputs))
     for start in range(0, change.shape[1], COLUMNS_AT_ONCE):
         part = (slice(None), slice(start, start + COLUMNS_AT_ONCE))

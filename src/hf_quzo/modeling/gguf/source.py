@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.gguf_file import GGUFFile
+from hf_quzo.modeling.gguf.adapter_file import write_adapter
 from hf_quzo.modeling.gguf.architectures import EMBEDDING
 from hf_quzo.modeling.gguf.dialect import PRE, standard_name
 from hf_quzo.modeling.gguf.modelfile import modelfile
@@ -24,7 +25,7 @@ from hf_quzo.modeling.structure import plain_name, without_peft
 from hf_quzo.modeling.weight_files import open_weights
 from hf_quzo.ollama_store import PREFIX, OllamaModel
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
-from hf_quzo.repositories import GGUF_FILE, MODELFILE, PENDING_FILE, PROJECTOR_FILE, outdated_weights
+from hf_quzo.repositories import ADAPTER_GGUF, GGUF_FILE, MODELFILE, PENDING_FILE, PROJECTOR_FILE, outdated_weights
 from hf_quzo.storage import refuse_inputs, writing_folder
 
 _PENDING = ("pending_left", "pending_right")
@@ -70,7 +71,10 @@ class GGUFSource:
         return PREFIX + ollama.name if ollama else str(self.path)
 
     def save(self, model: Any, folder: str | Path, texts: Mapping[str, str] | None = None, **_: Any) -> None:
-        """Write the file with the model's codes as they are now. Pending updates go into a file beside it."""
+        """Write the file with the model's codes as they are now. Pending updates go into a file beside it.
+
+        If all that tuning changed is known as low-rank factors, those are also written as an adapter for the input.
+        """
         model = without_peft(model)
         folder = Path(folder).expanduser()
         refuse_inputs(folder / GGUF_FILE, self.path)
@@ -92,11 +96,16 @@ class GGUFSource:
         texts = self.texts | dict(texts or {})
         template = texts.get(CHAT_TEMPLATE, self.prompting.template or "").removeprefix(BOS_PREFIX)
         added: dict[str, str | int] = {**texts, CHAT_TEMPLATE: template} if CHAT_TEMPLATE in texts else {**texts}
-        if any(layer.tuned for layer in layers.values()):
+        tuned = {key: layer for key, layer in layers.items() if layer.tuned}
+        updates = {key: layer.rounded_update for key, layer in tuned.items() if layer.rounded_update is not None}
+        has_adapter = bool(updates) and len(updates) == len(tuned) and not pending
+        if tuned or pending:
             added = {**self.corrections, **self.prompting.tokens.missing_stop(template), **added}
         with writing_folder(folder, partial(outdated_weights, folder)) as draft:
             self.file.copy_to(draft / GGUF_FILE, codes, added)
-            self._write_modelfile(draft, template)
+            self._write_modelfile(draft, template, has_adapter)
+            if has_adapter:
+                write_adapter(draft / ADAPTER_GGUF, self.file, self.map, updates)
             if pending:
                 save_file(pending, draft / PENDING_FILE)
 
@@ -107,8 +116,9 @@ class GGUFSource:
         if _types_and_shapes(saved) != _types_and_shapes(self.file):
             raise QuZOError(f"{folder} is from another model: its tensors have other types or shapes.")
         for key, layer in self._layers(model).items():
-            layer.codes.copy_(self.map.rows_for_model(key, torch.from_numpy(saved.tensors[key].read())))
-            layer.tuned = True
+            codes = saved.tensors[key].read()
+            layer.codes.copy_(self.map.rows_for_model(key, torch.from_numpy(codes)))
+            layer.tuned = not np.array_equal(codes, self.file.tensors[key].read())
         restore_pending(model, folder / PENDING_FILE)
 
     def _layers(self, model: Any) -> dict[str, QuantLinear]:
@@ -118,12 +128,14 @@ class GGUFSource:
         keys = {key: standard_name(self.file, key) for key in self.file.tensors}
         return {key: layers[standard] for key, standard in keys.items() if standard in layers}
 
-    def _write_modelfile(self, draft: Path, template: str) -> None:
+    def _write_modelfile(self, draft: Path, template: str, has_adapter: bool) -> None:
         sources = [f"FROM ./{GGUF_FILE}"]
         ollama = self.prompting.ollama
         if ollama and ollama.projector:
             shutil.copyfile(ollama.projector, draft / PROJECTOR_FILE)
             sources.append(f"FROM ./{PROJECTOR_FILE}")
+        if has_adapter:
+            sources.append(f"# Or put the untuned model after FROM, and add: ADAPTER ./{ADAPTER_GGUF}")
         if self.map.architecture == "gemma4":
             sources.append(
                 "# Ollama prompts every Gemma 4 as that model's own template does, and passes over TEMPLATE."

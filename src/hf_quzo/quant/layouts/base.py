@@ -26,9 +26,6 @@ class RoundingStats:
         return RoundingStats(self.changed + other.changed, self.clamped + other.clamped)
 
 
-Tally = RoundingStats
-
-
 class Layout(Matrix, Protocol):
     """A matrix whose codes can move, in which each weight is scale·code − shift for its group of a row.
 

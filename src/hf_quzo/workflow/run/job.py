@@ -72,6 +72,12 @@ class Job:
         # A mistake in the settings should show before the model is fetched.
         batch_size = make_config(settings).per_device_train_batch_size
         config = open_config(model)
+        if peft is None and _is_mostly_frozen(config):
+            peft = "lora"
+            data.notes.append(
+                "most of this file cannot be tuned in place, so the result is a LoRA adapter: "
+                "`quzo export --format gguf-lora` writes it for llama.cpp and Ollama"
+            )
         tokenizer = open_tokenizer(model)
         if chat_template:
             set_chat_template(tokenizer, config, chat_template)
@@ -231,6 +237,11 @@ class _Stopwatch(TrainerCallback):
         self.marks.append(time.perf_counter())
         if state.global_step >= _TRIAL_STEPS or self.marks[-1] - self.marks[0] > self.patience:
             control.should_training_stop = True
+
+
+def _is_mostly_frozen(config: Any) -> bool:
+    record = getattr(config, "quantization_config", None) or {}
+    return record.get("tunable_share", 1) < 0.5
 
 
 def _plan_for_documents(data: Data, tokenizer: Any, config: Any) -> None:
