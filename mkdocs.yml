@@ -13,6 +13,7 @@ nav:
   - Reference:
       - cli.md
       - data.md
+      - gguf.md
       - config.md
       - api.md
       - formats.md
