@@ -11,6 +11,7 @@ from hf_quzo.quant.solves import for_solving
 COLUMNS_AT_ONCE = 16
 WEIGHTS_AT_ONCE = 2**20
 DAMPING = 0.1
+LONGEST_INPUT = 20  # times the median
 
 
 def truncated_sum(left: Tensor, right: Tensor, new_left: Tensor, new_right: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,12 +45,18 @@ def round_pending(layer: QuantLinear, inputs: Tensor | None, stream: Stream) -> 
         layer.rounded_update = (left.cpu(), right.cpu())
     if inputs is None:
         return add_to_codes(codes, lambda rows: left[rows] @ right, stream)
-    inputs = inputs.to(right)
+    inputs = _clipped(inputs.to(right))
     gains = _feedback_gains(for_solving(inputs)).to(inputs)
     stats = RoundingStats()
     for rows in codes.tiles(max(WEIGHTS_AT_ONCE, len(left) * right.shape[1] // 32)):
         stats += _round_with_feedback(codes, rows, left[rows] @ right, inputs, gains, stream)
     return stats
+
+
+def _clipped(inputs: Tensor) -> Tensor:
+    """One input that is far longer than the rest would set the damping for all."""
+    lengths = inputs.norm(dim=1, keepdim=True)
+    return inputs * (LONGEST_INPUT * lengths[lengths > 0].median() / lengths).nan_to_num(1, 1).clamp(max=1)
 
 
 def _feedback_gains(inputs: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ FEW_TOKENS_SCALE = 0.25
 EARLY_RIGHT_STEP = 24  # over the step's number squared, so that a right factor soon turns to where the gradient is
 RESCALING_RATE = 0.3  # the part of a Newton step that is taken, at a learning rate of 1
 LARGEST_RESCALING = 0.4
+SMALLEST_SCALE = 0.05  # so that noisy slopes cannot bring a run to a halt
 REFERENCE_RANK = 8  # at which the left factor's step is `left_step`
 FIRST_RIGHT_LENGTH = 0.5  # of a right factor's rows, on whitened inputs
 HIDDEN_HEAD_STEP = 0.1  # of a task head's inner layers, beside its last
@@ -216,8 +217,9 @@ class FactorEstimator(Estimator):
                 slope += float((gradient * target.factors()[0]).sum())
         newton = slope / (2 * state.largest_loss) if state.largest_loss else 0.0
         change = RESCALING_RATE * rate * max(-LARGEST_RESCALING, min(newton, LARGEST_RESCALING))
-        rescaling = min(math.exp(-change), 1 / state.scale)
-        state.scale *= rescaling
+        scale = min(1.0, max(SMALLEST_SCALE, state.scale * math.exp(-change)))
+        rescaling = scale / state.scale
+        state.scale = scale
         return rescaling
 
     def _left_step(self, target: Target, gradient: Any, rate: float) -> Tensor:

@@ -11,6 +11,7 @@ from hf_quzo.card_file import README, SPARE_CARD, is_our_card
 from hf_quzo.errors import QuZOError
 from hf_quzo.repositories import (
     ADAPTER_CONFIG,
+    ADAPTER_GGUF,
     BASE_RECORD,
     CHECKPOINT_MANIFEST,
     GGUF_FILE,
@@ -44,7 +45,7 @@ _SAVED_BY_TRAINER = (
 # What `train` leaves beside the weights, which would be taken for a later model's.
 RUN_FILES = (
     *(*_SAVED_BY_TRAINER, "tokenizer.model", TASK_FILE, RESULTS_FILE, PLOT_FILE, REPLIES_FILE),
-    *(MODELFILE, PROJECTOR_FILE, "labels.gbnf", "request.json"),
+    *(MODELFILE, PROJECTOR_FILE, ADAPTER_GGUF, "labels.gbnf", "request.json"),
 )
 WEIGHTS_FILES = (WEIGHTS_FILE, WEIGHTS_INDEX, GGUF_FILE, ADAPTER_CONFIG, "adapter_model.safetensors")
 
