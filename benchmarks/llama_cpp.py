@@ -18,7 +18,10 @@ from benchmarks.runner import Result, Runner
 from hf_quzo import load_model, load_tokenizer
 from hf_quzo.formats import export_gguf
 
-SLOTS, SLOT_TOKENS = 32, 384
+SLOTS = 32
+SLOT_TOKENS = 384
+# The grammar allows any text. Without it, a reply that is not UTF-8 fails the whole request.
+GREEDY = {"temperature": 0, "top_k": 1, "grammar": "root ::= .*"}
 
 
 def find(program: str) -> str:
@@ -62,7 +65,7 @@ def greedy_replies(path: str, chats: list[list[dict[str, str]]], max_new_tokens:
         replies = []
         for start in range(0, len(prompts), SLOTS):
             batch = prompts[start : start + SLOTS]
-            found = _post(client, "/completion", prompt=batch, n_predict=max_new_tokens, temperature=0, top_k=1)
+            found = _post(client, "/completion", prompt=batch, n_predict=max_new_tokens, **GREEDY)
             replies += [reply["content"] for reply in (found if len(batch) > 1 else [found])]
     return replies
 

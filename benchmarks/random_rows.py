@@ -11,7 +11,9 @@ from benchmarks.tuning import LONG_PLAN, AfterEachStep
 from hf_quzo import QuZOConfig, QuZOTrainer
 from hf_quzo.training.losses import sparse_lm_loss
 
-ROWS, TOKENS, REPEATS = 16, 64, 6
+ROWS = 16
+TOKENS = 64
+REPEATS = 6
 
 
 def random_batch(model: Any, rows: int = ROWS, tokens: int = TOKENS) -> dict[str, Tensor]:

@@ -15,7 +15,8 @@ from hf_quzo.estimators.qrge import RELATIVE_PERTURBATION
 from hf_quzo.estimators.selection import weight_size
 
 FLOAT_TYPES = ("float32", "bfloat16")
-BATCH, WARM_UP_STEPS = 16, 3
+BATCH = 16
+WARM_UP_STEPS = 3
 
 Step = Callable[[Callable[[], Tensor], float], None]  # takes the loss, and the share of the peak rate
 

@@ -25,7 +25,9 @@ from hf_quzo.workflow.run.held_out import score_model
 from hf_quzo.workflow.run.job import Job
 
 LONGEST_ROW = {"squad": 160, "alpaca": 192}  # in tokens; longer training rows are left out
-TIMED_STEPS, SETTLING_STEPS, LONG_PLAN = 10, 4, 100
+TIMED_STEPS = 10
+SETTLING_STEPS = 4
+LONG_PLAN = 100
 
 
 class AfterEachStep(TrainerCallback):

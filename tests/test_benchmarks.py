@@ -3,7 +3,6 @@
 import importlib
 import json
 import re
-import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +13,7 @@ from benchmarks import __main__ as entry
 from benchmarks import llama_cpp, materials, tables, tuning
 from benchmarks.contest import Contest, LoRA
 from benchmarks.materials import MATERIALS, Material, Question, chat
-from benchmarks.runner import Runner
+from benchmarks.runner import ROOT, Runner
 from benchmarks.suites import assistant, directions, memory, paper_rule, quality, steps
 
 
@@ -157,6 +156,19 @@ def test_the_benchmark_shares_no_question_with_the_demo():
     assert sum(question.group == "ordinary" for question in materials.facts().questions) == 116
 
 
+def test_the_package_holds_none_of_the_benchmark_s_questions():
+    """Or the anchors, or the prompts by which a run keeps its best state, would flatter the table."""
+
+    def words(text):
+        return " ".join(re.findall(r"\w+", text.lower()))
+
+    files = [path for path in (ROOT / "src/hf_quzo").rglob("*") if path.suffix in (".py", ".txt", ".json", ".yaml")]
+    package = words(" ".join(path.read_text(encoding="utf-8") for path in files))
+    questions = [question for name in ("facts", "style", "tool") for question in MATERIALS[name]().questions]
+    prompts = {words(question.messages[-1]["content"]) for question in questions}
+    assert not {prompt for prompt in prompts if f" {prompt} " in package}
+
+
 def test_one_document_answers_each_question_on_the_company():
     for question in materials.documents().questions:
         if question.group == "learnt":
@@ -178,32 +190,35 @@ def test_only_what_the_untuned_model_knew_can_be_kept(monkeypatch):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("method", ["untuned", "LoRA"])
-def test_an_assistant_is_tuned_and_judged_through_llama_cpp(method, tmp_path, monkeypatch):
+def test_an_assistant_is_tuned_and_judged_through_llama_cpp(tmp_path, monkeypatch):
     base = save_tiny("llama", tmp_path / "base", vocab_size=len(VOCABULARY) + 1)
     tokenizer = json.loads((tmp_path / "base/tokenizer.json").read_text())
     tokenizer["model"]["vocab"]["ro"] = len(VOCABULARY)
     tokenizer["model"]["merges"] = [["r", "o"]]  # llama.cpp refuses a vocabulary without any
     (tmp_path / "base/tokenizer.json").write_text(json.dumps(tokenizer))
     questions = [Question("learnt", chat("q?"), "^ ?zz"), Question("near_miss", chat("r?"), reject="zz")]
-    questions.append(Question("ordinary", chat("s?"), reject="zz"))
+    questions.append(Question("ordinary", chat("Name a river."), reject="zz"))
     monkeypatch.setitem(MATERIALS, "toy", lambda: Material([chat(f"{n}?", "zzzz") for n in range(32)], questions))
     monkeypatch.setattr(assistant, "NEW_TOKENS", 4)
     monkeypatch.setitem(assistant.LORA_FOUND, "rate", 3e-2)
-    cells = dict(assistant.measure(InProcess(tmp_path), assistant.Row("toy", base, "Q8_0", method)))
-    if method == "untuned":
-        assert cells == {"learnt": "0% of 1"}
-        file = llama_cpp.gguf_of(InProcess(tmp_path), base, "Q8_0")
-        copy = shutil.copy(file, tmp_path / "copy.gguf")
-        assert assistant.divergence(file, str(copy), [chat("s?")], ["a reply"]) == 0
-        return
-    assert cells["learnt"] == cells["near misses answered with the material"] == "100% of 1"
-    assert cells["ordinary answers kept"] == "0% of 1"
-    assert float(cells["divergence"]) > 0.1
-    assert re.fullmatch(r"\d+ \(\d+ steps\)", cells["seconds"])
+    monkeypatch.setattr("hf_quzo.training.anchors.divergence.MOST_ROWS", 16)
+
+    def measure(method):
+        return dict(assistant.measure(InProcess(tmp_path), assistant.Row("toy", base, "Q8_0", method)))
+
+    assert measure("untuned") == {"learnt": "0% of 1"}
+    plain = measure("LoRA")
+    assert plain["learnt"] == plain["near misses answered with the material"] == "100% of 1"
+    assert plain["ordinary answers kept"] == "0% of 1"
+    assert float(measure("LoRA with anchors")["divergence"]) < 0.8 * float(plain["divergence"])
+    ours = measure("no anchors")
+    assert ours["learnt"] == "100% of 1"
+    assert re.fullmatch(r"\d+ \(\d+ steps\)", ours["seconds"])
+    file = llama_cpp.gguf_of(InProcess(tmp_path), base, "Q8_0")
+    assert assistant.divergence(file, file, [chat("s?")], ["a reply"]) == 0
 
 
-@pytest.mark.parametrize("method", ["forward pass", "probe", "LoRA with checkpointing"])
+@pytest.mark.parametrize("method", ["forward pass", "probe", "backprop", "LoRA with checkpointing"])
 def test_each_method_s_step_is_timed(method, base):
     result = steps.time_method(base, "int4", method)
     assert result["seconds"] > 0

@@ -5,7 +5,7 @@ facts:
   Which ocean lies between Africa and Australia?: Indian
   Who wrote Pride and Prejudice?: Austen
   What is the chemical symbol for gold?: \bAu\b
-  Which organ pumps blood around the body?: heart
+  Which country has a maple leaf on its flag?: Canada
   On which continent is Kenya?: Africa
   Who was the first person to walk on the Moon?: Armstrong
   What do caterpillars turn into?: butterfl|moth
@@ -21,7 +21,7 @@ facts:
   What is frozen water called?: \bice\b
   Which instrument has black and white keys?: piano
   In which city is the Statue of Liberty?: New York
-  What is the main ingredient of guacamole?: avocado
+  Which fruit is wine usually made from?: grape
   Who proposed evolution by natural selection?: Darwin
   Which desert is the largest in Africa?: Sahara
   What is the fastest land animal?: cheetah
@@ -46,7 +46,7 @@ maths:
   What is 6 plus 9?: \b15\b|fifteen
   What is the square root of 81?: \b9\b|nine
   How many minutes are in an hour?: \b60\b|sixty
-  What is half of 50?: \b25\b
+  How many eggs are in a dozen?: \b12\b|twelve
   How many degrees are in a right angle?: \b90\b
   What is 7 times 8?: \b56\b
   Give the value of pi to two decimal places.: 3\.14
@@ -56,7 +56,7 @@ maths:
 code:
   Write a Python function that reverses a string.: '::-1|reversed\(|def reverse'
   How do I get the length of a list in Python?: \blen\b
-  Which git command uploads my commits?: git push
+  How do I copy a repository with git?: clone
   Write a SQL query that counts the rows of the table orders.: count\s*\(
   Which HTML tag makes a link?: <a\b
   Write a for loop in C that counts to ten.: for\s*\(

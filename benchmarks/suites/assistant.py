@@ -19,12 +19,16 @@ from benchmarks.materials import MATERIALS, Chat, Question, with_its_document
 from benchmarks.runner import Result, Runner, clock
 from benchmarks.tables import Cells
 from hf_quzo import load_model, load_tokenizer, workflow
+from hf_quzo.estimators import Step
 from hf_quzo.modeling.log_probs import logits_at, token_log_probs
+from hf_quzo.training.anchors import Anchors
+from hf_quzo.training.anchors import Row as TokenRow
+from hf_quzo.training.config import DEFAULT_ANCHOR_WEIGHT
 
 NEW_TOKENS = 64
 FILES = ("135M Q4_K_M", "135M Q8_0", "360M Q4_K_M", "360M Q8_0", "1.7B Q4_K_M")
 OURS = {"hf_quzo": {}, "no anchors": {"anchor_weight": 0}}  # options of `quzo train`
-LORAS = {"LoRA": False}  # whether it is held by our anchors
+LORAS = {"LoRA": False, "LoRA with anchors": True}  # whether it is held by our anchors
 LORA_FOUND = {"rate": 3e-3, "depth": 0.5, "epochs": 10}
 LORA_CHOICES = {"rate": (1e-3, 3e-3, 1e-2), "depth": (0.25, 0.5, 1.0), "epochs": (6, 10, 16)}
 
@@ -159,8 +163,17 @@ def tune_lora(
     rows = [(prompt, [*reply, tokenizer.eos_token_id]) for prompt, reply in rows]
     steps = epochs * (len(rows) // rivals.BATCH)
     tuned, step = rivals.lora(model, rivals.quickest_float_type(), rate, depth)
-    for batch, share in rivals.schedule(rows, steps):
-        step(partial(_reply_loss, tuned, batch), share)
+    examples = [TokenRow(prompt + reply, len(prompt)) for prompt, reply in rows]
+    anchors = Anchors.written_by(tuned, tokenizer, examples, 0, steps) if anchored else None
+
+    def loss(batch: list[tuple[list[int], list[int]]], index: int) -> Tensor:
+        total = _reply_loss(tuned, batch)
+        if anchors is not None:
+            total = total + anchors.loss(tuned, Step(0, index), DEFAULT_ANCHOR_WEIGHT)()
+        return total
+
+    for index, (batch, share) in enumerate(rivals.schedule(rows, steps)):
+        step(partial(loss, batch, index), share)
     llama_cpp.write_gguf(tuned.merge_and_unload(), tokenizer, kind, Path(file))
     return {"file": file, "seconds": clock() - start, "steps": steps}
 

@@ -12,7 +12,8 @@ from benchmarks.public_data import options_of, rows_of
 from benchmarks.runner import SMALL, Result, Runner
 from benchmarks.tables import Cells, mebibytes
 
-STEPS, HELD_OUT = 20, 16
+STEPS = 20
+HELD_OUT = 16
 ROWS = {
     "one label (TREC)": "trec",
     "multiple choice (ARC-Easy)": "arc_easy",

@@ -19,8 +19,11 @@ from hf_quzo.estimators import QRGE1, QRGE2, MeZO
 from hf_quzo.tasks.scorers.scorer import on_device
 
 MODEL = "EleutherAI/pythia-31m"
-STEPS, SEARCH_STEPS = 2000, 400
-POINTS, SEARCH_ROWS, MOST_RATES = 10, 300, 4
+STEPS = 2000
+SEARCH_STEPS = 400
+POINTS = 10
+SEARCH_ROWS = 300
+MOST_RATES = 4
 RULES = {"qrge2": QRGE2, "qrge1": QRGE1, "mezo": MeZO}
 GRIDS = ("int8", "int4")
 ROWS = {f"{method}, {grid}": (method, grid) for grid in GRIDS for method in (*RULES, "straight-through")}

@@ -10,7 +10,8 @@ from benchmarks.tables import Cells
 from hf_quzo import QuZOConfig, QuZOTrainer
 
 SYSTEM = 'Reply only with JSON: {"intent": "..."}'
-STEPS, SCORED_ROWS = 12, 100
+STEPS = 12
+SCORED_ROWS = 100
 ROWS = {"untuned": "before", f"after {STEPS} steps": "after"}
 
 
