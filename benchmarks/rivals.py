@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from benchmarks.runner import clock, device
 from hf_quzo import load_model
-from hf_quzo.estimators.qrge import RELATIVE_PERTURBATION
+from hf_quzo.estimators.qrge.paper import RELATIVE_PERTURBATION
 from hf_quzo.estimators.selection import weight_size
 
 FLOAT_TYPES = ("float32", "bfloat16")

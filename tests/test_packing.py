@@ -4,7 +4,7 @@ from tiny import tiny_model
 from transformers import AutoModelForMaskedLM
 
 from hf_quzo import quantize
-from hf_quzo.estimators.survey import output_as_leaf
+from hf_quzo.estimators.qrge.activation_stats import output_as_leaf
 from hf_quzo.modeling import vocabulary
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.log_probs import chunked_log_probs, hidden_and_head, logits_at

@@ -6,7 +6,8 @@ from torch import nn
 
 from hf_quzo import quantize
 from hf_quzo.estimators import ESTIMATORS, Settings, Step
-from hf_quzo.estimators.directions import rounding_tables
+from hf_quzo.estimators.qrge.directions import rounding_tables
+from hf_quzo.estimators.targets import store
 from hf_quzo.quant.randomness import Stream
 
 
@@ -25,7 +26,7 @@ def mean_estimate(name, bits, queries=6000):
     return (torch.cat([part.flatten() for part in parts]) for parts in (estimate, true))
 
 
-@pytest.mark.parametrize(("name", "bits"), [("qrge2", 2), ("qrge2", 4), ("mezo", None)])
+@pytest.mark.parametrize(("name", "bits"), [("qrge2_paper", 2), ("qrge2_paper", 4), ("mezo", None)])
 def test_the_mean_estimate_is_the_true_gradient(name, bits):
     estimate, true = mean_estimate(name, bits)
     assert float(estimate @ true / true.square().sum()) == pytest.approx(1, abs=0.12)
@@ -47,7 +48,7 @@ def test_directions_fit_their_bits_and_their_two_roundings_multiply_to_one(bits)
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("name", sorted(ESTIMATORS.keys() - {"qrge2_per_row"}))  # which needs each row's loss
 def test_measuring_never_writes_to_the_model_even_when_the_loss_fails(name, weights):
     model, batch, calls = quantize(tiny_model(), weights).requires_grad_(False), tiny_batch(), []
     estimator, before, clean = ESTIMATORS[name](), snapshot(model), model(**batch).loss
@@ -86,8 +87,6 @@ def test_a_flat_loss_changes_nothing_and_is_reported(caplog):
 
 
 def test_half_precision_parameters_take_steps_below_their_spacing():
-    from hf_quzo.estimators.targets import store
-
     parameter = nn.Parameter(torch.ones(20_000, dtype=torch.bfloat16))
     store(parameter, torch.full((20_000,), 1.001), Stream())
     assert float(parameter.detach().double().mean()) == pytest.approx(1.001, abs=1e-4)

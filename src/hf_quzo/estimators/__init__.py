@@ -17,8 +17,10 @@ from hf_quzo.estimators.base import (
 )
 from hf_quzo.estimators.factors.config import ProbeConfig
 from hf_quzo.estimators.probe.estimator import Probe
-from hf_quzo.estimators.qrge import QRGE1, QRGE2, DirectionEstimator, MeZO
-from hf_quzo.estimators.quick_qrge import QuickQRGE2
+from hf_quzo.estimators.qrge.choose import QuickQRGE2
+from hf_quzo.estimators.qrge.paper import QRGE1, QRGE2, DirectionEstimator, MeZO
+from hf_quzo.estimators.qrge.per_row import PerRowQRGE2
+from hf_quzo.estimators.qrge.subspace import SubspaceQRGE2
 from hf_quzo.estimators.targets import Dense, LowRank, Target
 
 for _module in pkgutil.iter_modules(__path__):  # each registers its own estimators
@@ -37,11 +39,13 @@ __all__ = [
     "MeZO",
     "Measured",
     "Measurement",
+    "PerRowQRGE2",
     "Probe",
     "ProbeConfig",
     "QuickQRGE2",
     "Settings",
     "Step",
+    "SubspaceQRGE2",
     "Target",
     "Unsupported",
     "register",

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import selection
-from hf_quzo.estimators.subspace import aim_at_strong_inputs
-from hf_quzo.estimators.targets import Change, Dense, PendingTarget, Target
+from hf_quzo.estimators.principal_components import set_principal_subspaces
+from hf_quzo.estimators.targets import Change, Dense, Target
 from hf_quzo.modeling.structure import has_adapter
 from hf_quzo.quant.randomness import Stream
 
@@ -27,10 +27,13 @@ RELATIVE_RATE = 0.01  # of the RMS of the weights
 
 @dataclass(frozen=True)
 class BatchLoss:
-    """A `Loss` that knows its (batch, tokens) mask of scored positions, which saves an estimator looking for them.
+    """A `Loss` that tells an estimator more of its batch.
 
-    `by_row` gives the loss in parts that add up to it: one for each row, or for each equal run of rows.
-    `input_weight` says how much its tokens count, beside a step's data, among those that an update should spare.
+    Args:
+        compute: Gives the loss.
+        scored: The (batch, tokens) mask of the positions whose output enters the loss.
+        by_row: Gives the loss in parts that add up to it: one for each row, or for each equal run of rows.
+        input_weight: How much its tokens count, beside a step's data, among those that an update should spare.
     """
 
     compute: Loss
@@ -93,7 +96,12 @@ class Step:
     num_shards: int = 1
 
     def stream(self, *key: int | str, device: torch.device | str = "cpu") -> Stream:
-        """The same random numbers for the same key, in every shard of this step."""
+        """The same random numbers for the same key, in every shard of this step.
+
+        Args:
+            key: What they are for, such as a target's name. Add `shard` to it for other numbers in each shard.
+            device: Where they are drawn.
+        """
         return Stream(self.seed, self.index, *key, device=device)
 
 
@@ -150,10 +158,21 @@ class Estimator(ABC):
 
     @property
     def name(self) -> str:
+        """What settings and checkpoints call it."""
         return type(self).__name__.lower()
 
+    @property
+    def algorithm(self) -> str:
+        """What it runs. That is its name, unless it chooses among several on the first batches."""
+        return self.name
+
     def attach(self, model: nn.Module, settings: Settings) -> None:
-        """Called before training. Raises `Unsupported` if the model does not suit."""
+        """Called before training. Raises `Unsupported` if the model does not suit.
+
+        Args:
+            model: The quantized model, with its adapter if it has one.
+            settings: What the user has set.
+        """
         self.settings = settings
         self.weight_size = selection.weight_size(model)
         self._model = model
@@ -163,6 +182,7 @@ class Estimator(ABC):
         self.targets = self.find_targets(model)
 
     def find_targets(self, model: nn.Module) -> list[Target]:
+        """What to tune in `model`: its adapter, or else its quantized layers and any task head."""
         settings = self.settings
         floats = selection.float_targets(model, selection.float_parameters(model))
         if has_adapter(model):
@@ -171,8 +191,13 @@ class Estimator(ABC):
         return selection.layer_targets(model, layers, settings.pending_rank, settings.seed, DENSE_RANK) + floats
 
     def check(self, loss: Loss, step: Step) -> bool:
-        """Called before the first step. Raises `Unsupported` for a loss that does not suit. False asks to try again."""
-        aim_at_strong_inputs(self._model, [target for target in self.targets if isinstance(target, PendingTarget)])
+        """Called before the first step. Raises `Unsupported` for a loss that does not suit. False asks for more.
+
+        Args:
+            loss: That of one of the run's first micro-batches.
+            step: The step that it belongs to.
+        """
+        set_principal_subspaces(self._model, self.targets)
         return True
 
     def conclude(self) -> bool:
@@ -184,25 +209,44 @@ class Estimator(ABC):
         return dict(self.state) if isinstance(self.state, dict) else dict(vars(self.state))
 
     def adopt(self, state: dict[str, Any]) -> None:
-        """Go on from a checkpoint's state, or from the one that all processes agree on after `check`."""
+        """Go on from a checkpoint's state, or from the one that all processes agree on after `check`.
+
+        Args:
+            state: What `state_dict` gave.
+        """
         self.state = state
 
     def check_learning_rate(self, learning_rate: float) -> None:  # noqa: B027
-        """Raises `QuZOError` for a rate at which this estimator could not learn."""
+        """Raises `QuZOError` if this estimator could not learn at `learning_rate`, which the user has set."""
 
     @abstractmethod
     def measure(self, loss: Loss, step: Step) -> Measurement:
-        """Look at one micro-batch, without changing the model. Returns a `Measured`, or a dict that holds `"loss"`."""
+        """Look at one micro-batch, without changing the model. Returns a `Measured`, or a dict that holds `"loss"`.
+
+        Args:
+            loss: Runs the model on the micro-batch, as often as it is called, and gives its part of the step's loss.
+            step: Which update and which shard this is, and the source of random numbers.
+        """
 
     @abstractmethod
     def updates(
         self, measurements: list[Measurement], step: Step, learning_rate: float
     ) -> Iterable[tuple[Target, Change]]:
-        """Yield each target's change, given the measurements of every shard. Each process computes the same."""
+        """Yield each target with its change. Each process computes the same.
+
+        Args:
+            measurements: What `measure` gave for every shard, over all processes.
+            step: Gives the same random numbers as it did in `measure`.
+            learning_rate: This step's, from the schedule.
+        """
 
     @contextlib.contextmanager
     def perturbed(self, change: Callable[[Target], Dense]) -> Iterator[None]:
-        """Within the context, the model computes as if `change(target)` were added to each target."""
+        """Within the context, the model computes as if `change(target)` were added to each target.
+
+        Args:
+            change: Is called at each use of a target, to save memory, and must give the same every time.
+        """
         with contextlib.ExitStack() as stack:
             for target in self.targets:
                 stack.enter_context(target.perturbed(partial(change, target)))

@@ -46,20 +46,31 @@ def affordable_rank(model: nn.Module, layers: Iterable[QuantLinear], usual: int)
     """`usual`, or less where factors of that rank would take more than a small part of the model's bytes."""
     model_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     allowance = max(PENDING_FRACTION * model_bytes, PENDING_ALLOWANCE)
-    bytes_a_rank = 4 * sum(layer.in_features + layer.out_features for layer in layers)
-    return max(1, min(usual, int(allowance / max(bytes_a_rank, 1))))
+    bytes_per_rank = 4 * sum(layer.in_features + layer.out_features for layer in layers)
+    return max(1, min(usual, int(allowance / max(bytes_per_rank, 1))))
 
 
 def layer_targets(
     model: nn.Module, layers: dict[str, QuantLinear], rank: int | None, seed: int, usual_rank: int
 ) -> list[Target]:
-    """Unless `rank` is given, updates accumulate beside coarse grids only."""
-    on_coarse_grids = affordable_rank(model, layers.values(), usual_rank)
+    """A target for each layer.
+
+    Args:
+        model: The whole model, whose size limits the factors'.
+        layers: By name.
+        rank: Of the factors in which updates accumulate. 0 rounds every step, and None does so on fine grids only.
+        seed: For the factors' random directions.
+        usual_rank: On coarse grids where `rank` is None, if memory allows.
+    """
+    coarse_rank = affordable_rank(model, layers.values(), usual_rank)
     targets: list[Target] = []
     for name, layer in layers.items():
-        usual = on_coarse_grids if layer.grid.coarse else 0
-        chosen = usual if rank is None else rank
-        targets.append(PendingTarget(name, layer, chosen, seed) if chosen else CodesTarget(name, layer))
+        if rank:
+            targets.append(PendingTarget(name, layer, rank, seed))
+        elif rank is None and layer.grid.coarse:
+            targets.append(PendingTarget(name, layer, coarse_rank, seed))
+        else:
+            targets.append(CodesTarget(name, layer))
     return targets
 
 
@@ -77,23 +88,26 @@ def float_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def float_targets(model: nn.Module, parameters: dict[str, nn.Parameter]) -> list[Target]:
     size = weight_size(model)
-    owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in parameters}
-    return [
-        FloatTarget(name, owners[name], value, _unit(model, name, value, size)) for name, value in parameters.items()
-    ]
+    targets: list[Target] = []
+    for name, parameter in parameters.items():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        targets.append(FloatTarget(name, owner, parameter, _unit(model, name, size)))
+    return targets
 
 
-def _unit(model: nn.Module, name: str, parameter: nn.Parameter, weights: float) -> float:
+def _unit(model: nn.Module, name: str, weight_rms: float) -> float:
     """Depends on no trained value, so that a resumed run finds the same."""
     if found := re.fullmatch(r"(.*)\.lora_([AB])\.([^.]+)\.weight", name):
-        layer: Any = model.get_submodule(found[1])
+        path, matrix, adapter = found.groups()
+        layer: Any = model.get_submodule(path)
         initial = 1 / math.sqrt(3 * layer.in_features)  # the RMS that PEFT gives A
-        return (
-            initial / weights if found[2] == "A" else 1 / (layer.scaling[found[3]] * initial * layer.r[found[3]] ** 0.5)
-        )
-    if "prompt_encoder" in name or ".ia3_" in name:
-        typical = _rms(without_peft(model).get_input_embeddings().weight) if "prompt_encoder" in name else 1.0
-        return FEW_VALUES_BOOST * typical / weights
+        if matrix == "A":
+            return initial / weight_rms
+        return 1 / (layer.scaling[adapter] * initial * layer.r[adapter] ** 0.5)
+    if "prompt_encoder" in name:
+        return FEW_VALUES_BOOST * _rms(without_peft(model).get_input_embeddings().weight) / weight_rms
+    if ".ia3_" in name:
+        return FEW_VALUES_BOOST / weight_rms
     return 1.0
 
 
@@ -105,11 +119,16 @@ def weight_size(model: nn.Module) -> float:
 
 
 def _typical_rms(model: nn.Module) -> float:
-    matrices: Iterable[Tensor] = (
-        layer.matrix.dequantize(slice(0, min(64, layer.out_features))) for layer in quantized_layers(model).values()
-    )
-    sizes = list(map(_rms, matrices)) or [_rms(p) for p in model.parameters() if p.ndim == 2 and p.is_floating_point()]
-    return float(f"{median(sizes or [1.0]):.0e}") or 1.0
+    sizes = []
+    for layer in quantized_layers(model).values():
+        first_rows = slice(0, min(64, layer.out_features))
+        sizes.append(_rms(layer.matrix.dequantize(first_rows)))
+    if not sizes:
+        sizes = [_rms(weight) for weight in model.parameters() if weight.ndim == 2 and weight.is_floating_point()]
+    if not sizes:
+        return 1.0
+    to_one_digit = float(f"{median(sizes):.0e}")
+    return to_one_digit or 1.0
 
 
 def _rms(matrix: Tensor) -> float:

@@ -170,12 +170,20 @@ class PendingTarget(FactorTarget):
     """A quantized layer whose updates accumulate in a low-rank factor and are rounded in once.
 
     A dense change has the shape of the left factor. The right one then stays fixed, with rows of length 1.
+
+    Args:
+        name: The layer's.
+        layer: If it has factors pending already, they keep their rank.
+        rank: Of the factors.
+        seed: For the right factor, which is random unless `set_subspace` gives it.
     """
 
     module: QuantLinear
 
     def __init__(self, name: str, layer: QuantLinear, rank: int, seed: int) -> None:
-        rank = min(rank, *layer.matrix.shape) if layer.pending_right is None else len(layer.pending_right)
+        rank = min(rank, *layer.matrix.shape)
+        if layer.pending_right is not None:
+            rank = len(layer.pending_right)
         super().__init__(name, layer, (layer.out_features, rank), math.sqrt(layer.in_features / rank))
         self._seed = seed
         self._directions: Tensor | None = None
@@ -195,9 +203,8 @@ class PendingTarget(FactorTarget):
         if layer.pending_left is not None and layer.pending_right is not None:
             return layer.pending_left.float(), layer.pending_right.float()
         if self._directions is None:
-            signs = Stream(self._seed, "factor", self.name, device=self.device).signs(
-                (self.shape[1], layer.in_features)
-            )
+            stream = Stream(self._seed, "factor", self.name, device=self.device)
+            signs = stream.signs((self.shape[1], layer.in_features))
             self._directions = signs.float().div_(math.sqrt(layer.in_features))
         return torch.zeros(self.shape, device=self.device), self._directions
 
@@ -205,7 +212,9 @@ class PendingTarget(FactorTarget):
         def product(x: Tensor, rows: Tensor | None) -> Tensor:
             y = self.module.product(x, rows)
             _, right = self.factors()
-            return y.addmm_(x.to(y.dtype) @ right.T.to(y.dtype), change().rows().T.to(y.dtype), alpha=self.unit)
+            coordinates = x.to(y.dtype) @ right.T.to(y.dtype)
+            left = change().rows().to(y.dtype)
+            return y.addmm_(coordinates, left.T, alpha=self.unit)
 
         return self.module.overridden(product)
 
@@ -252,7 +261,8 @@ class FloatTarget(Target):
     def add(self, change: Change, stream: Stream) -> RoundingStats:
         assert not isinstance(change, FactorSteps)
         unit = self.unit if isinstance(change, Dense) else 1.0
-        store(self.parameter, self.parameter.data.float().add(change.rows().view(self.shape), alpha=unit), stream)
+        changed = self.parameter.data.float().add(change.rows().view(self.shape), alpha=unit)
+        store(self.parameter, changed, stream)
         return RoundingStats()
 
 
@@ -291,5 +301,6 @@ def store(parameter: nn.Parameter, value: Tensor, stream: Stream) -> None:
     if parameter.dtype.itemsize == 2:
         spacing = torch.exp2(torch.frexp(value).exponent - 1.0) * torch.finfo(parameter.dtype).eps
         steps = value / spacing
-        value = (steps.floor() + round_integer(steps - steps.floor(), stream.uniform(value.shape))) * spacing
+        whole = steps.floor()
+        value = (whole + round_integer(steps - whole, stream.uniform(value.shape))) * spacing
     parameter.data.copy_(value.where(value.isfinite(), parameter.data))

@@ -30,12 +30,17 @@ AttentionInterface.register(NAME, _dispatch)
 
 def attention_modules(block: nn.Module) -> list[Any]:
     """Those that look their attention function up by name."""
-    codes = {module: getattr(inspect.unwrap(type(module).forward), "__code__", None) for module in block.modules()}
-    return [module for module, code in codes.items() if code and "ALL_ATTENTION_FUNCTIONS" in code.co_names]
+    return [module for module in block.modules() if _looks_attention_up(module)]
+
+
+def _looks_attention_up(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 
 @contextlib.contextmanager
 def attending_with(modules: list[Any], attend: Attention) -> Iterator[None]:
+    """Within the context, `modules` call `attend` in place of their own attention function."""
     with contextlib.ExitStack() as stack:
         for module in modules:
             config = copy.copy(module.config)
@@ -55,11 +60,22 @@ def own_attention(module: Any, *, any_mask: bool = False) -> Attention:
 def visible_keys(
     module: Any, key: Tensor, mask: Tensor | None, rows: Tensor, positions: Tensor, options: Any
 ) -> Tensor:
-    """A (tokens, keys) mask of what the tokens at (rows, positions) attend to, in self-attention."""
+    """A (tokens, keys) mask of what the tokens at (rows, positions) attend to, in self-attention.
+
+    Args:
+        module: The attention module.
+        key: Its keys, as (batch, heads, tokens, head size).
+        mask: What its attention function was given: 4-D, a 2-D mask of padding, or None.
+        rows: Each token's row in the batch.
+        positions: Each token's place in its row.
+        options: The attention function's keyword arguments.
+    """
     length = key.shape[2]
     if mask is not None and mask.ndim == 4:
         return _allowed(mask.expand(len(key), -1, length, -1)[rows, 0, positions, :length])
-    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    causal = options.get("is_causal")
+    if causal is None:
+        causal = getattr(module, "is_causal", True)
     last = positions if causal else torch.full_like(positions, length)
     visible = torch.arange(length, device=key.device) <= last[:, None]
     return visible if mask is None else visible & mask[rows].bool()

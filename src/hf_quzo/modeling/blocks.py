@@ -34,16 +34,32 @@ def is_causal(blocks: nn.ModuleList, config: Any) -> bool:
 
 
 def residual_writers(blocks: nn.ModuleList, width: int, reads_an_encoder: bool = False) -> set[nn.Module]:
-    """The last layer of each attention and MLP, whose output is added to the residual stream."""
+    """The last layer of each attention and MLP, whose output is added to the residual stream, and any adapter on it.
+
+    Args:
+        blocks: Those to look in.
+        width: Of the residual stream.
+        reads_an_encoder: Whether cross-attention runs. In a decoder that stands alone it never does.
+    """
     writers: set[nn.Module] = set()
-    for name, part in (named for block in blocks for named in _sublayers(block)):
-        layers = {n: m for n, m in part.named_modules() if isinstance(m, QuantLinear | FrozenLinear)}
-        fitting = {n: m for n, m in layers.items() if m.out_features == width}
-        # Some modules declare their output projection before their others.
-        last = sorted(fitting, key=lambda name: bool(re.match("o_proj|out_proj", name)))[-1:]
-        if reads_an_encoder or name != "encoder_attn":  # which a decoder that stands alone never runs
-            writers.update(map(fitting.__getitem__, last))
-    return writers | {wrapper for wrapper in blocks.modules() if wrapper._modules.get("base_layer") in writers}
+    for block in blocks:
+        for name, sublayer in _sublayers(block):
+            writer = _output_layer(sublayer, width)
+            if writer is not None and (reads_an_encoder or name != "encoder_attn"):
+                writers.add(writer)
+    wrappers = {module for module in blocks.modules() if module._modules.get("base_layer") in writers}
+    return writers | wrappers
+
+
+def _output_layer(sublayer: nn.Module, width: int) -> nn.Module | None:
+    fitting = {
+        name: layer
+        for name, layer in sublayer.named_modules()
+        if isinstance(layer, QuantLinear | FrozenLinear) and layer.out_features == width
+    }
+    # Some modules declare their output projection before their others.
+    names = [name for name in fitting if name.startswith(("o_proj", "out_proj"))] or list(fitting)
+    return fitting[names[-1]] if names else None
 
 
 def mixing_layers(block: nn.Module) -> set[nn.Module]:
@@ -80,7 +96,13 @@ def with_hidden(output: Any, hidden: Tensor) -> Any:
 
 
 def by_token(change: Callable[[Tensor], Tensor], shape: torch.Size, value: Any) -> Any:
-    """An argument of a block, with `change` applied to what goes by token, such as the rotary angles."""
+    """An argument of a block, with `change` applied to what goes by token, such as the rotary angles.
+
+    Args:
+        change: Takes and returns a tensor that starts with the batch's and the tokens' dimensions.
+        shape: The batch's (rows, tokens).
+        value: The argument. One that does not go by token comes back as it is.
+    """
     if isinstance(value, tuple):
         return tuple(by_token(change, shape, item) for item in value)
     if isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[:2] in ((1, shape[1]), shape):
@@ -94,14 +116,15 @@ class _Wrapped:
     forward: Callable[..., Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        hidden, *rest = args or (kwargs.pop("hidden_states"),)
-        return self.wrapper(self.forward, hidden, *rest, **kwargs)
+        if not args:
+            args = (kwargs.pop("hidden_states"),)
+        return self.wrapper(self.forward, *args, **kwargs)
 
 
 def wrapping(
     block: nn.Module, wrapper: Callable[..., Any], *, innermost: bool = False
 ) -> contextlib.AbstractContextManager[None]:
-    """The block runs as `wrapper(forward, hidden, *args, **kwargs)`: around earlier wrappers, or else within them."""
+    """The block runs as `wrapper(forward, hidden, *args, **kwargs)`: around earlier wrappers, unless `innermost`."""
     owner: Any = block
     while innermost and isinstance(owner.forward, _Wrapped):
         owner = owner.forward
@@ -110,4 +133,7 @@ def wrapping(
 
 def _sublayers(block: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, part in block.named_children():
-        yield from part.named_children() if isinstance(part, nn.ModuleList) else [(name, part)]
+        if isinstance(part, nn.ModuleList):
+            yield from part.named_children()
+        else:
+            yield name, part

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -26,7 +26,12 @@ def logits_at(
 ) -> Tensor:
     """The fp32 logits, (n, vocabulary), that the model outputs at each (row, position). Nothing is shifted.
 
-    With `among`, which is (n, k) token ids, only those logits are computed and returned.
+    Args:
+        model: A language model, with or without an adapter.
+        inputs: A batch, such as `input_ids` and `attention_mask`, without labels.
+        rows: For each of n tokens, its row in the batch.
+        positions: For each, its place in that row. In a causal model, the output there predicts the next token.
+        among: (n, k) token ids. Only their logits are then computed and returned.
     """
     hidden, head = hidden_and_head(model, inputs, rows, positions)
     if among is None:
@@ -46,21 +51,31 @@ def _bare_projection(model: nn.Module, hidden: Tensor, head: Head) -> Any:
         return None
     if torch.is_grad_enabled() and any(part.requires_grad for part in projection.parameters()):
         return None
-    marks, seen = torch.linspace(-50, 50, projection.out_features, device=hidden.device), []
+    marks = torch.linspace(-50, 50, projection.out_features, device=hidden.device)
+    seen = []
 
     def stand_in(x: Tensor) -> Tensor:
         seen.append(x)
         return marks.clone().expand(*x.shape[:-1], -1)
 
-    with replaced_forward(projection, stand_in), torch.no_grad():
+    with replaced(projection, "forward", stand_in), torch.no_grad():
         unchanged = torch.equal(head(hidden[:1])[0], marks)
-    return projection if unchanged and len(seen) == 1 and torch.equal(seen[0].flatten(), hidden[0]) else None
+    reads_hidden = len(seen) == 1 and torch.equal(seen[0].flatten(), hidden[0])
+    return projection if unchanged and reads_hidden else None
 
 
 def token_log_probs(
     model: nn.Module, inputs: Mapping[str, Tensor], rows: Tensor, positions: Tensor, targets: Tensor
 ) -> Tensor:
-    """The fp32 log-probability of each target at its (row, position), a few positions at a time."""
+    """The fp32 log-probability of each target at its (row, position), a few positions at a time.
+
+    Args:
+        model: A language model, with or without an adapter.
+        inputs: A batch, such as `input_ids` and `attention_mask`, without labels.
+        rows: For each of n tokens, its row in the batch.
+        positions: For each, its place in that row. In a causal model, the output there predicts the next token.
+        targets: For each, the token id whose log-probability is wanted.
+    """
     hidden, head = hidden_and_head(model, inputs, rows, positions)
     return chunked_log_probs(model, hidden, head, targets)[0]
 
@@ -68,16 +83,26 @@ def token_log_probs(
 def chunked_log_probs(
     model: nn.Module, hidden: Tensor, head: Head, targets: Tensor, statistics: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Log-probabilities of `targets`, and with `statistics` a column for each of `STATISTICS`."""
+    """Log-probabilities of `targets`, and with `statistics` a column for each of `STATISTICS`.
+
+    Args:
+        model: The language model.
+        hidden: Its body's output at n positions, from `hidden_and_head`.
+        head: From the same call.
+        targets: A token id for each position.
+        statistics: Whether to compute them. If not, their columns are 0.
+    """
     if (projection := _bare_projection(model, hidden, head)) is None:
-        values, slopes, extras = _through_the_head(model, hidden, head, targets, statistics)
+        values, gradients, extras = _through_the_head(model, hidden, head, targets, statistics)
     else:
         is_tuning = hidden.requires_grad  # scores keep a float head exact
         may_round = is_tuning and type(projection) is nn.Linear
         rounded = may_round and any(layer.rounds_activations for layer in quantized_layers(model).values())
         with torch.autocast(hidden.device.type, enabled=False):
-            values, slopes, extras = tiled_log_probs(projection, hidden, targets, is_tuning, statistics, rounded)
-    return values if slopes is None else values + ((hidden - hidden.detach()) * slopes).sum(1), extras
+            values, gradients, extras = tiled_log_probs(projection, hidden, targets, is_tuning, statistics, rounded)
+    if gradients is not None:  # a term that is 0, and hands them to autograd
+        values = values + ((hidden - hidden.detach()) * gradients).sum(1)
+    return values, extras
 
 
 def _through_the_head(
@@ -92,26 +117,33 @@ def _through_the_head(
     linearise = hidden.requires_grad and not head_learns
     # Made beforehand: small results allocated between the logits would keep the allocator from reusing their space.
     values = hidden.new_zeros(len(hidden), dtype=torch.float32)
-    extras, slopes = values.new_zeros(len(hidden), len(STATISTICS)), torch.zeros_like(hidden) if linearise else None
-    for part in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
+    extras = values.new_zeros(len(hidden), len(STATISTICS))
+    gradients = torch.zeros_like(hidden) if linearise else None
+    for start in range(0, len(hidden), chunk):
+        part = slice(start, start + chunk)
         source = hidden[part].detach().requires_grad_() if linearise else hidden[part]
         value, columns = _score_chunk(head(source), targets[part], statistics)
-        if slopes is not None:
-            slopes[part], value = torch.autograd.grad(value.sum(), source)[0], value.detach()
-        values[part], extras[part] = value, columns
+        if gradients is not None:
+            gradients[part] = torch.autograd.grad(value.sum(), source)[0]
+            value = value.detach()
+        values[part] = value
+        extras[part] = columns
         del value, columns
-    return values, slopes, extras
+    return values, gradients, extras
 
 
 def _score_chunk(logits: Tensor, targets: Tensor, statistics: bool) -> tuple[Tensor, Tensor | float]:
-    log_probs, targets = logits.log_softmax(1), targets.to(logits.device)
+    log_probs = logits.log_softmax(1)
+    targets = targets.to(logits.device)
     values = log_probs.gather(1, targets[:, None])[:, 0]
     if not statistics:
         return values, 0.0
     with torch.no_grad():
-        chances = log_probs.exp()
-        entropy, collision = torch.special.entr(chances).sum(1), chances.square().sum(1).log()
-        return values, torch.stack([entropy, logits.argmax(1) == targets, logits.mean(1), collision], 1)
+        probs = log_probs.exp()
+        entropy = torch.special.entr(probs).sum(1)
+        is_top1 = logits.argmax(1) == targets
+        log_sum_sq_probs = probs.square().sum(1).log()
+        return values, torch.stack([entropy, is_top1, logits.mean(1), log_sum_sq_probs], 1)
 
 
 def hidden_and_head(
@@ -146,14 +178,10 @@ def hidden_and_head(
         ids = torch.zeros(1, len(states), dtype=torch.long, device=device)
         stub = template(last_hidden_state=states[None])
         stacks = {"decoder_input_ids": ids, "encoder_outputs": (states[None],)} if two_stacks else {"input_ids": ids}
-        with replaced_forward(body, lambda *_, **__: stub):
+        with replaced(body, "forward", lambda *_, **__: stub):
             return inner(**stacks).logits[0].float()
 
     return hidden[rows.to(hidden.device), positions.to(hidden.device)], head
-
-
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
-    return replaced(module, "forward", forward)
 
 
 def end_tokens(model: Any, tokenizer: Any) -> set[int]:
@@ -165,7 +193,6 @@ def generate_greedily(model: Any, **options: Any) -> Tensor:
     """`model.generate` without the penalties, bans and sampling of its generation_config.json."""
     inner = without_peft(model)
     own = inner.generation_config
-    with replaced(
-        inner, "generation_config", type(own)(**{name: getattr(own, name, None) for name in _SPECIAL_TOKENS})
-    ):
+    plain = type(own)(**{name: getattr(own, name, None) for name in _SPECIAL_TOKENS})
+    with replaced(inner, "generation_config", plain):
         return model.generate(do_sample=False, num_beams=1, use_cache=True, **options)

@@ -46,12 +46,14 @@ def find_packing(inputs: Mapping[str, Tensor], causal: bool) -> Packing:
     same_as = torch.arange(ids.numel()).view(ids.shape)
     if causal:
         tokens = torch.stack([part.cpu().long().expand(ids.shape) for part in inputs.values()], 2)
-        order = tokens.flatten(1).unique(dim=0, return_inverse=True)[1].argsort(stable=True)
-        differs = (tokens[order] != tokens[order.roll(1)]).any(2).cumsum(1).bool()  # from the row before, once sorted
-        leader = (differs * torch.arange(len(ids))[:, None]).cummax(0).values
-        same_as[order] = same_as[order].gather(0, leader)
+        _, ranks = tokens.flatten(1).unique(dim=0, return_inverse=True)
+        order = ranks.argsort(stable=True)  # in which rows that start alike are neighbours
+        has_diverged = (tokens[order] != tokens[order.roll(1)]).any(2).cumsum(1).bool()  # from the row before
+        first_alike = torch.arange(len(ids))[:, None].where(has_diverged, 0).cummax(0).values
+        same_as[order] = same_as[order].gather(0, first_alike)
     is_kept = real & (same_as.flatten() == torch.arange(ids.numel()))
-    return Packing(is_kept.nonzero()[:, 0], (is_kept.cumsum(0) - 1).clamp(min=0)[same_as])
+    place_among_kept = (is_kept.cumsum(0) - 1).clamp(min=0)
+    return Packing(kept=is_kept.nonzero()[:, 0], place=place_among_kept[same_as])
 
 
 def packing_of(block: Any) -> Packing | None:
@@ -71,16 +73,26 @@ def unpacked(blocks: Iterable[nn.Module]) -> Iterator[None]:
 @contextlib.contextmanager
 def computing_less(model: nn.Module, inputs: Mapping[str, Tensor]) -> Iterator[None]:
     """For one pass over these inputs. Outputs at padding are not meaningful."""
-    config, mask = without_peft(model).config, inputs.get("attention_mask")
-    causal = config.model_type in CAUSAL_FAMILIES and not getattr(config, "use_bidirectional_attention", False)
-    is_known = (causal or config.model_type in ENCODER_FAMILIES) and config._attn_implementation in ("sdpa", "eager")
+    packing = _useful_packing(without_peft(model).config, inputs)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(skipping_padding(body_of(model), mask))
-        if is_known and "input_ids" in inputs and all(part.ndim == 2 for part in inputs.values()):
-            packing = find_packing(inputs, causal and getattr(config, "is_causal", True))
-            for block in (find_blocks(model) or ()) if 0 < len(packing.kept) < packing.place.numel() else ():
+        stack.enter_context(skipping_padding(body_of(model), inputs.get("attention_mask")))
+        if packing is not None:
+            for block in find_blocks(model) or ():
                 stack.enter_context(wrapping(block, partial(_run_packed, block, packing), innermost=True))
         yield
+
+
+def _useful_packing(config: Any, inputs: Mapping[str, Tensor]) -> Packing | None:
+    """None if packing is not known to be exact for this model and these inputs, or would save nothing."""
+    causal = config.model_type in CAUSAL_FAMILIES and not getattr(config, "use_bidirectional_attention", False)
+    if not causal and config.model_type not in ENCODER_FAMILIES:
+        return None
+    if config._attn_implementation not in ("sdpa", "eager"):
+        return None
+    if "input_ids" not in inputs or any(part.ndim != 2 for part in inputs.values()):
+        return None
+    packing = find_packing(inputs, causal and getattr(config, "is_causal", True))
+    return packing if 0 < len(packing.kept) < packing.place.numel() else None
 
 
 def _run_packed(
@@ -89,8 +101,10 @@ def _run_packed(
     if hidden.shape[:2] != packing.place.shape or _needs_every_token(block):
         return forward(hidden, *args, **kwargs)
     packed = partial(by_token, packing.pack, packing.place.shape)
+    args = tuple(map(packed, args))
+    kwargs = {name: packed(value) for name, value in kwargs.items()}
     with attending_with(attention_modules(block), partial(_attend, packing)), replaced(block, "packing", packing):
-        output = forward(packing.pack(hidden), *map(packed, args), **{key: packed(v) for key, v in kwargs.items()})
+        output = forward(packing.pack(hidden), *args, **kwargs)
     return with_hidden(output, packing.unpack(hidden_of(output)))
 
 
@@ -103,4 +117,5 @@ def _needs_every_token(block: nn.Module) -> bool:
 
 def _attend(packing: Packing, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     rows = (packing.unpack(part.transpose(1, 2)).transpose(1, 2) for part in (query, key, value))
-    return packing.pack(own_attention(module)(module, *rows, *args, **kwargs)[0]), None
+    output = own_attention(module)(module, *rows, *args, **kwargs)[0]
+    return packing.pack(output), None

@@ -5,7 +5,8 @@ from torch import Tensor
 
 
 def row_sums(values: Tensor, rows: Tensor, count: int) -> Tensor:
-    """Summed along a dense table, because index_add's order, and so its rounding, varies on a GPU."""
+    """For each of `count` rows, the sum of those `values` that `rows` assigns to it."""
+    # Summed along a dense table, because index_add's order, and so its rounding, varies on a GPU.
     own = rows.to(values.device) == torch.arange(count, device=values.device)[:, None]
     return values.where(own, 0).sum(1)
 

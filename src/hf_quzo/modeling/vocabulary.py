@@ -10,7 +10,8 @@ from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS, Blocks
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.matmul import BLOCK, activation_levels, compute_dtype
 
-LOGITS_IN_A_TILE, DEVICE_FACTOR = 2**19, 32
+LOGITS_IN_A_TILE = 2**19
+DEVICE_FACTOR = 32  # how much larger a tile is on an accelerator
 NEGLIGIBLE = 3e-4  # a token that is less likely at every position enters the gradient through its tile's mean
 
 
@@ -27,7 +28,14 @@ def weights_of(projection: Any, tokens: Tensor | slice) -> Tensor:
 
 
 def logits_of(projection: Any, tokens: Tensor | slice, x: Tensor, *, in_float: bool = False) -> Tensor:
-    """In fp32, for a matrix x. Unless `in_float`, integer kernels may round x, and pass no gradient."""
+    """Some tokens' logits, in fp32.
+
+    Args:
+        projection: The head's linear layer, float or quantized.
+        tokens: The ids whose logits are wanted.
+        x: Its inputs, as (positions, width).
+        in_float: If not, integer kernels may round x, and pass no gradient.
+    """
     x = x.to(compute_dtype(x))
     if type(projection) is nn.Linear or in_float:
         logits = (x @ weights_of(projection, tokens).to(x.dtype).T).float()
@@ -41,16 +49,19 @@ def _on_integer_kernels(projection: nn.Linear, hidden: Tensor) -> Callable[[slic
     the tile as if that were its input. Their mean holds most of their outliers, so it is multiplied apart, in float."""
     if hidden.shape[1] % BLOCK:
         return None
-    codes, mean = Blocks.empty(BLOCK_GRIDS["Q8_0"], (len(hidden), hidden.shape[1]), None, hidden.device), hidden.mean(0)
+    codes = Blocks.empty(BLOCK_GRIDS["Q8_0"], (len(hidden), hidden.shape[1]), None, hidden.device)
     if codes.kernel is None:
         return None
+    mean = hidden.mean(0)
     levels, steps = activation_levels(hidden - mean)
     codes.set_scales(slice(None), steps, None)
     codes.write(slice(None), levels)
 
     def logits(tile: slice) -> Tensor:
         weights = projection.weight[tile].float()
-        shared = weights @ mean if projection.bias is None else weights @ mean + projection.bias[tile]
+        shared = weights @ mean
+        if projection.bias is not None:
+            shared = shared + projection.bias[tile]
         return codes.multiply(weights, None, True).add_(shared[:, None]).T.contiguous()
 
     return logits
@@ -58,35 +69,65 @@ def _on_integer_kernels(projection: nn.Linear, hidden: Tensor) -> Callable[[slic
 
 @torch.no_grad()
 def tiled_log_probs(
-    projection: Any, hidden: Tensor, targets: Tensor, slopes: bool, statistics: bool, rounded: bool = False
+    projection: Any, hidden: Tensor, targets: Tensor, gradient: bool, statistics: bool, rounded: bool = False
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """log p(target), its gradient W[target] − Σ p·W if `slopes`, and a column for each of `STATISTICS`.
+    """log p(target), its gradient W[target] − Σ p·W, and a column for each of `STATISTICS`.
 
     Sums are kept relative to the largest logit so far, so each weight is read once however many positions there are.
-    `rounded` is for a float head, which may then be multiplied in 8 bits.
+
+    Args:
+        projection: The head's linear layer, float or quantized.
+        hidden: Its inputs, as (positions, width).
+        targets: A token id for each position.
+        gradient: Whether to compute it, with respect to `hidden`. If not, it is None.
+        statistics: Whether to compute them. If not, their columns are 0.
+        rounded: Whether a float head may be multiplied in 8 bits.
     """
-    hidden, targets, size = hidden.detach(), targets.to(hidden.device), projection.out_features
-    top = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
-    mass, weighted, squares, total, wanted = (torch.zeros_like(top) for _ in range(5))
-    expected = torch.zeros_like(hidden, dtype=torch.float32) if slopes else None
-    width = max(256, LOGITS_IN_A_TILE * (1 if hidden.is_cpu else DEVICE_FACTOR) // max(len(hidden), 256))
-    quick = _on_integer_kernels(projection, hidden.float()) if rounded else None
-    for tile in (slice(start, min(start + width, size)) for start in range(0, size, width)):
-        logits, place = quick(tile) if quick else logits_of(projection, tile, hidden), targets[:, None] - tile.start
-        wanted = logits.gather(1, place.clamp(0, logits.shape[1] - 1)).where(place >= 0, wanted)  # its own tile is last
-        previous, top = top, top.maximum(logits.amax(1, keepdim=True))
-        chances, fading = (logits - top).exp_(), (previous - top).exp_()
-        added = chances.sum(1, keepdim=True)
-        mass = mass * fading + added
+    hidden = hidden.detach()
+    targets = targets.to(hidden.device)
+    size = projection.out_features
+    max_logit = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
+    target_logit = torch.zeros_like(max_logit)
+    logit_sum = torch.zeros_like(max_logit)
+    # Sums over the vocabulary, with p = exp(logit − max_logit):
+    mass = torch.zeros_like(max_logit)  # Σ p
+    weighted_logits = torch.zeros_like(max_logit)  # Σ p·logit
+    squares = torch.zeros_like(max_logit)  # Σ p²
+    weighted_rows = torch.zeros_like(hidden, dtype=torch.float32) if gradient else None  # Σ p·W
+
+    tile_logits = LOGITS_IN_A_TILE if hidden.is_cpu else LOGITS_IN_A_TILE * DEVICE_FACTOR
+    width = max(256, tile_logits // max(len(hidden), 256))
+    integer_logits = _on_integer_kernels(projection, hidden.float()) if rounded else None
+    for start in range(0, size, width):
+        tile = slice(start, min(start + width, size))
+        logits = integer_logits(tile) if integer_logits else logits_of(projection, tile, hidden)
+        place = targets[:, None] - start
+        at_place = logits.gather(1, place.clamp(0, logits.shape[1] - 1))
+        target_logit = at_place.where(place >= 0, target_logit)  # its own tile is the last to write
+        previous_max = max_logit
+        max_logit = max_logit.maximum(logits.amax(1, keepdim=True))
+        rescale = (previous_max - max_logit).exp_()
+        probs = (logits - max_logit).exp_()
+        tile_mass = probs.sum(1, keepdim=True)
+        mass = mass * rescale + tile_mass
         if statistics:
-            weighted = weighted * fading + (chances * logits).sum(1, keepdim=True)
-            squares = squares * fading**2 + chances.square().sum(1, keepdim=True)
-            total += logits.sum(1, keepdim=True)
-        if expected is not None:
-            likely = ((chances / mass).amax(0) > NEGLIGIBLE).nonzero()[:, 0]
-            weights, chances = weights_of(projection, tile).float(), chances.index_select(1, likely)
-            expected.mul_(fading).addmm_(chances, weights[likely]).addr_(added[:, 0] - chances.sum(1), weights.mean(0))
-    normaliser = top + mass.log()
-    columns = [normaliser - weighted / mass, wanted == top, total / size, (squares / mass**2).log()]
-    gradient = None if expected is None else weights_of(projection, targets).float() - expected / mass
-    return (wanted - normaliser)[:, 0], gradient, torch.cat(columns, 1) if statistics else top.new_zeros(len(top), 4)
+            weighted_logits = weighted_logits * rescale + (probs * logits).sum(1, keepdim=True)
+            squares = squares * rescale**2 + probs.square().sum(1, keepdim=True)
+            logit_sum += logits.sum(1, keepdim=True)
+        if weighted_rows is not None:
+            likely = ((probs / mass).amax(0) > NEGLIGIBLE).nonzero()[:, 0]
+            probs = probs.index_select(1, likely)
+            weights = weights_of(projection, tile).float()
+            weighted_rows.mul_(rescale)
+            weighted_rows.addmm_(probs, weights[likely])
+            weighted_rows.addr_(tile_mass[:, 0] - probs.sum(1), weights.mean(0))
+
+    normaliser = max_logit + mass.log()
+    log_probs = (target_logit - normaliser)[:, 0]
+    gradients = None if weighted_rows is None else weights_of(projection, targets).float() - weighted_rows / mass
+    if not statistics:
+        return log_probs, gradients, mass.new_zeros(len(hidden), 4)
+    entropy = normaliser - weighted_logits / mass
+    is_top1 = target_logit == max_logit
+    log_sum_sq_probs = (squares / mass**2).log()
+    return log_probs, gradients, torch.cat([entropy, is_top1, logit_sum / size, log_sum_sq_probs], 1)

@@ -17,8 +17,14 @@ Trials = Callable[[], Iterable[tuple[Loss, Step]]]  # the run's first losses, af
 
 
 def choose(model: nn.Module, args: QuZOConfig, trials: Trials | None, resumed: str = "") -> Estimator:
-    """The first candidate that suits the model and, given `trials`, the loss. `resumed` names a checkpoint's."""
-    is_auto = args.estimator == "auto"
+    """The first candidate that suits the model and the loss.
+
+    Args:
+        model: The one to tune.
+        args: They name an estimator, or leave the choice here with "auto".
+        trials: Without them, only the model is looked at.
+        resumed: The name of the estimator that made the checkpoint, if the run resumes one.
+    """
     why = "the checkpoint does" if resumed else "the loss is differentiable, and unperturbed copies match their tokens"
     for estimator in _candidates(args.estimator, resumed):
         try:
@@ -29,7 +35,7 @@ def choose(model: nn.Module, args: QuZOConfig, trials: Trials | None, resumed: s
             reason = str(objection)
             why = f"probe, which learns far faster, is not valid here because {reason}"
             continue
-        if trials and is_auto and args.should_log:  # a warning is the level that shows by default
+        if trials and args.estimator == "auto" and args.should_log:  # a warning is the level that shows by default
             logger.warning("estimator='auto' uses %s: %s.", estimator.name, why)
         return estimator
     raise Unsupported(f"The {estimator.name} estimator cannot be used: {reason}. Set estimator='qrge2'.")
@@ -40,13 +46,17 @@ def _candidates(asked: str | Estimator, resumed: str) -> list[Estimator]:
         return [asked]
     if asked != "auto":
         return [ESTIMATORS[asked]()]
-    return [QuickQRGE2()] if resumed == "qrge2" else [Probe(), QuickQRGE2()]
+    if resumed == "qrge2":
+        return [QuickQRGE2()]
+    return [Probe(), QuickQRGE2()]
 
 
 def _try_out(estimator: Estimator, model: nn.Module, trials: Iterable[tuple[Loss, Step]]) -> None:
     """Until a batch is conclusive, or there are no more."""
-    if not any(_settles(estimator, model, partial(estimator.check, loss, step)) for loss, step in trials):
-        _settles(estimator, model, estimator.conclude)
+    for loss, step in trials:
+        if _settles(estimator, model, partial(estimator.check, loss, step)):
+            return
+    _settles(estimator, model, estimator.conclude)
 
 
 def _settles(estimator: Estimator, model: nn.Module, check: Callable[[], bool]) -> bool:
@@ -59,8 +69,11 @@ def _settles(estimator: Estimator, model: nn.Module, check: Callable[[], bool]) 
     except Unsupported as reason:
         objection = str(reason)
     verdicts = replicas.from_each((objection, conclusive, estimator.state_dict()))
-    if objections := [objection for objection, _, _ in verdicts if objection]:
-        raise Unsupported(objections[0])
-    if states := [state for _, conclusive, state in verdicts if conclusive]:
-        estimator.adopt(states[0])
-    return bool(states)
+    for objection, _, _ in verdicts:
+        if objection:
+            raise Unsupported(objection)
+    for _, conclusive, state in verdicts:
+        if conclusive:
+            estimator.adopt(state)
+            return True
+    return False

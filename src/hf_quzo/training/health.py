@@ -15,9 +15,11 @@ WORSE_LIMIT = 25
 
 @dataclass
 class Health:
+    """Raises `DivergenceError` when the loss stays non-finite, or far above where it began."""
+
     opening: list[float] = field(default_factory=list)  # the first losses
     non_finite: int = 0  # steps in a row
-    worse: int = 0
+    worse: int = 0  # steps in a row
 
     def skip(self, step: int) -> None:
         self.non_finite += 1
@@ -32,7 +34,9 @@ class Health:
         self.non_finite = 0
         if len(self.opening) < OPENING_STEPS:
             self.opening.append(loss)
-        start = self.opening[0] if len(self.opening) < OPENING_STEPS else min(median(self.opening), 2 * self.opening[0])
+        start = self.opening[0]
+        if len(self.opening) >= OPENING_STEPS:
+            start = min(median(self.opening), 2 * start)
         # Well above any batch's luck: half as much again, and at least one nat.
         bar = start + max(abs(start) / 2, 1.0)
         self.worse = self.worse + 1 if loss > bar and learning_rate else 0

@@ -65,8 +65,18 @@ def sparse_lm_loss(model: Any, inputs: Mapping[str, Any], count: Tensor | int | 
 
 
 def lm_row_losses(model: Any, inputs: Mapping[str, Any], targets: Tensor, count: Tensor | int | None) -> Tensor:
-    """Each row's part of `sparse_lm_loss`, given `lm_targets`."""
+    """Each row's part of `sparse_lm_loss`.
+
+    Args:
+        model: A stock language model.
+        inputs: The batch.
+        targets: What `lm_targets` gives for it.
+        count: The number of labels to divide by. None takes the batch's own.
+    """
     rows, positions = (targets != IGNORED).nonzero().T
     tokens = {name: inputs[name] for name in inputs.keys() & _TOKEN_INPUTS}
-    totals = -row_sums(token_log_probs(model, tokens, rows, positions, targets[rows, positions]), rows, len(targets))
-    return totals / torch.as_tensor(len(rows) if count is None else count).to(totals.device)
+    log_probs = token_log_probs(model, tokens, rows, positions, targets[rows, positions])
+    totals = -row_sums(log_probs, rows, len(targets))
+    if count is None:
+        count = len(rows)
+    return totals / torch.as_tensor(count).to(totals.device)

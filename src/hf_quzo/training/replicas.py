@@ -50,7 +50,11 @@ def start_alike(model: nn.Module, device: torch.device) -> None:
 
 
 def check_alike(model: nn.Module, when: str) -> None:
-    if are_several() and len(set(from_each(_digest(model.state_dict().values())))) > 1:
+    """Raises if the weights differ. `when` ends the message."""
+    if not are_several():
+        return
+    digests = from_each(_digest(model.state_dict().values()))
+    if len(set(digests)) > 1:
         raise QuZOError(f"The processes hold different weights {when}.")
 
 

@@ -15,6 +15,13 @@ _FORM = "def reward(prompts, completions, **columns) -> list[float]"
 
 
 class RewardFuncs:
+    """A run's reward functions.
+
+    Args:
+        funcs: One function or several.
+        weights: One for each function. None weighs them all by 1.
+    """
+
     def __init__(self, funcs: RewardFunc | Sequence[RewardFunc], weights: Sequence[float] | None) -> None:
         self.funcs = list(funcs) if isinstance(funcs, list | tuple) else [funcs]
         if not self.funcs:
@@ -28,11 +35,17 @@ class RewardFuncs:
         if weights is not None and (len(weights) != len(self.funcs) or not all(map(math.isfinite, weights))):
             raise QuZOError(f"reward_weights={weights} must hold a number for each of {len(self.funcs)} reward_funcs.")
         self._weights = torch.tensor(weights or [1.0] * len(self.funcs), dtype=torch.float32)
-        names = [getattr(getattr(func, "func", func), "__name__", type(func).__name__) for func in self.funcs]
+        names = [_name_of(func) for func in self.funcs]
         self.names = [name if names.count(name) == 1 else f"{name}_{index}" for index, name in enumerate(names)]
 
     def score(self, rows: list[Mapping[str, Any]], texts: list[str], **extras: Any) -> Tensor:
-        """(rows, functions), with NaN where a function returned None because it does not apply to the row."""
+        """(rows, functions), with NaN where a function returned None because it does not apply to the row.
+
+        Args:
+            rows: One for each completion, with its `prompt` and any other columns.
+            texts: The completions.
+            extras: Further arguments, for the functions that take them.
+        """
         keys = dict.fromkeys(key for row in rows for key in row)
         arguments: dict[str, Any] = {key: [row.get(key) for row in rows] for key in keys}
         prompts = arguments.pop("prompt")
@@ -50,8 +63,15 @@ class RewardFuncs:
 
     def means(self, scores: Tensor) -> dict[str, float]:
         """Under TRL's names."""
-        each = zip(self.names, scores.nanmean(0).tolist(), strict=True)
-        return {"reward": float(self.total(scores).nanmean()), **{f"rewards/{name}/mean": mean for name, mean in each}}
+        means = {"reward": float(self.total(scores).nanmean())}
+        for name, mean in zip(self.names, scores.nanmean(0).tolist(), strict=True):
+            means[f"rewards/{name}/mean"] = mean
+        return means
+
+
+def _name_of(func: Any) -> str:
+    inner = getattr(func, "func", func)  # of a `functools.partial`
+    return getattr(inner, "__name__", type(func).__name__)
 
 
 def _call(func: Any, name: str, arguments: dict[str, Any]) -> list[float]:
@@ -64,8 +84,10 @@ def _call(func: Any, name: str, arguments: dict[str, Any]) -> list[float]:
         raise QuZOError(
             f"The reward function {name} cannot be called: {error}. It may take {', '.join(arguments)}, by name."
         ) from None
-    values, count = func(**given), len(arguments["prompts"])
-    values = values.tolist() if hasattr(values, "tolist") else values
+    values = func(**given)
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    count = len(arguments["prompts"])
     if not isinstance(values, list | tuple) or len(values) != count:
         found = f"a list of {len(values)}" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
         raise QuZOError(f"The reward function {name} returned {found}. Return a list of {count}, one a completion.")

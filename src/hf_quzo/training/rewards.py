@@ -1,4 +1,4 @@
-"""Tuning on a reward: sample several completions of each prompt, and teach those that beat their group's mean.
+"""Tuning on a reward: sample several completions of each prompt, and train on those that beat their group's mean.
 
 The reward needs no gradient, and the loss that comes of it has one, so any estimator can take the step.
 """
@@ -23,15 +23,27 @@ from hf_quzo.training.sampling import Tokens, complete, padded, prompt_tokens
 logger = logging.getLogger(__name__)
 
 Rows = list[Mapping[str, Any]]
-GENERATIONS, COMPLETION_LENGTH = 4, 256
+Completed = tuple[tuple[int, ...], tuple[int, ...]]  # a prompt's tokens, and a completion's
+GENERATIONS = 4
+COMPLETION_LENGTH = 256
 TIES_BEFORE_WARNING = 10
 
 
 class Rewards:
+    """Makes a loss of a batch of prompts, and keeps the rewards for the logs.
+
+    Args:
+        funcs: One reward function or several, in TRL's form.
+        tokenizer: The model's.
+        args: They say how completions are sampled, and how the functions are weighted.
+    """
+
     def __init__(self, funcs: RewardFunc | Sequence[RewardFunc], tokenizer: Any, args: QuZOConfig) -> None:
         if tokenizer is None:
             raise QuZOError("reward_funcs read text, so they need a tokenizer. Pass it as processing_class.")
-        self.funcs, self.tokenizer, self.args = RewardFuncs(funcs, args.reward_weights), tokenizer, args
+        self.funcs = RewardFuncs(funcs, args.reward_weights)
+        self.tokenizer = tokenizer
+        self.args = args
         self._sampled: list[Tensor] = []  # the scores since the last report
         self._ties = 0  # batches in a row
 
@@ -40,22 +52,29 @@ class Rewards:
         return {"rows": rows}
 
     def greedy_scores(self, model: Any, rows: Rows, state: TrainerState) -> Tensor:
-        return self._complete(model, rows, state)[2]
+        _, _, scores = self._complete(model, rows, state)
+        return scores
 
     def loss(self, model: Any, rows: Rows, state: TrainerState, step: Step) -> BatchLoss:
-        """The mean loss of the better completions' tokens, each weighted by its lead over its group's mean."""
+        """The mean loss of the better completions' tokens, each weighted by its advantage over its group's mean."""
         copies = self.args.num_generations or GENERATIONS
-        sampling = {"temperature": self.args.temperature or 1.0, "stream": step.stream("completions", step.shard)}
-        prompts, completions, scores = self._complete(model, rows, state, copies, **sampling)
+        temperature = self.args.temperature or 1.0
+        stream = step.stream("completions", step.shard)
+        prompts, completions, scores = self._complete(
+            model, rows, state, copies, temperature=temperature, stream=stream
+        )
         groups = self.funcs.total(scores).view(-1, copies).double()
-        leads = (groups - groups.nanmean(1, keepdim=True)).nan_to_num().clamp(min=0).flatten().tolist()
-        self._note(scores, any(leads))
-        lessons: dict[tuple[tuple[int, ...], tuple[int, ...]], float] = {}  # a repeated completion is run once
-        for index, (completion, lead) in enumerate(zip(completions, leads, strict=True)):
-            if lead or not (index or any(leads)):  # where all tie, one row of no weight still makes a batch
-                key = tuple(prompts[index // copies]), tuple(completion)
-                lessons[key] = lessons.get(key, 0.0) + lead
-        return _weighted_likelihood(model, lessons, step.num_shards)
+        centred = groups - groups.nanmean(1, keepdim=True)
+        advantages = centred.nan_to_num().clamp(min=0).flatten().tolist()
+        self._note(scores, all_tie=not any(advantages))
+        weights: dict[Completed, float] = {}  # a repeated completion is run once
+        for index, (completion, advantage) in enumerate(zip(completions, advantages, strict=True)):
+            if advantage:
+                key = (tuple(prompts[index // copies]), tuple(completion))
+                weights[key] = weights.get(key, 0.0) + advantage
+        if not weights:  # one row of no weight still makes a batch
+            weights[tuple(prompts[0]), tuple(completions[0])] = 0.0
+        return _weighted_likelihood(model, weights, step.num_shards)
 
     def _complete(
         self, model: Any, rows: Rows, state: TrainerState, copies: int = 1, **sampling: Any
@@ -67,37 +86,41 @@ class Rewards:
         completions = complete(model.eval(), self.tokenizer, prompts, length, copies, **sampling)
         texts = self.tokenizer.batch_decode(completions, skip_special_tokens=True)
         repeated = [row for row in rows for _ in range(copies)]
-        return prompts, completions, self.funcs.score(repeated, texts, completion_ids=completions, trainer_state=state)
+        scores = self.funcs.score(repeated, texts, completion_ids=completions, trainer_state=state)
+        return prompts, completions, scores
 
-    def _note(self, scores: Tensor, any_lead: bool) -> None:
+    def _note(self, scores: Tensor, all_tie: bool) -> None:
         self._sampled.append(scores)
-        self._ties = 0 if any_lead else self._ties + 1
+        self._ties = self._ties + 1 if all_tie else 0
         if self._ties == TIES_BEFORE_WARNING:
             logger.warning(
                 "For %d batches, all completions of a prompt have had the same reward (%.3g on average), so nothing is "
                 "being learnt. If that is not the best there is, give partial credit, or raise num_generations, "
                 "max_completion_length or temperature.",
-                *(TIES_BEFORE_WARNING, self.funcs.means(scores)["reward"]),
+                TIES_BEFORE_WARNING,
+                self.funcs.means(scores)["reward"],
             )
 
     def forget(self) -> None:
-        self._sampled, self._ties = [], 0
+        self._sampled = []
+        self._ties = 0
 
     def take_report(self) -> dict[str, float]:
         """The mean rewards of what all processes have sampled since the last call."""
-        sampled, self._sampled = [part for own in replicas.from_each(self._sampled) for part in own], []
+        sampled = [part for own in replicas.from_each(self._sampled) for part in own]
+        self._sampled = []
         return self.funcs.means(torch.cat(sampled)) if sampled else {}
 
 
-def _weighted_likelihood(model: Any, lessons: Mapping[Any, float], shards: int) -> BatchLoss:
-    """`lessons` maps (prompt, completion) to a weight."""
-    inputs = padded([[*prompt, *completion[:-1]] for prompt, completion in lessons], model.device)
+def _weighted_likelihood(model: Any, examples: Mapping[Completed, float], shards: int) -> BatchLoss:
+    """The loss on the completions of `examples`, each with its weight, as one of a step's `shards`."""
+    inputs = padded([[*prompt, *completion[:-1]] for prompt, completion in examples], model.device)
     scored = torch.zeros_like(inputs["input_ids"], dtype=torch.bool)
-    for row, (prompt, completion) in enumerate(lessons):
+    for row, (prompt, completion) in enumerate(examples):
         scored[row, len(prompt) - 1 : len(prompt) - 1 + len(completion)] = True
     rows, positions = scored.nonzero().T
-    targets = torch.tensor([token for _, completion in lessons for token in completion], device=model.device)
-    weights = torch.tensor(list(lessons.values()), device=model.device)
+    targets = torch.tensor([token for _, completion in examples for token in completion], device=model.device)
+    weights = torch.tensor(list(examples.values()), device=model.device)
     weights /= shards * (weights[rows].sum().item() or 1.0)
 
     def by_row() -> Tensor:

@@ -23,7 +23,8 @@ def prompt_tokens(tokenizer: Any, row: Any) -> Tokens:
     if not isinstance(row, Mapping) or "prompt" not in row:
         found = f"has {', '.join(map(str, row))}" if isinstance(row, Mapping) else f"is a {type(row).__name__}"
         raise QuZOError(f"With reward_funcs each row needs a column `prompt`: {_PROMPT_FORMS}. This row {found}.")
-    prompt, tokens = row["prompt"], []
+    prompt = row["prompt"]
+    tokens = []
     if isinstance(prompt, str):
         tokens = tokenizer.encode(prompt)
     elif prompt and isinstance(prompt, list) and all(isinstance(turn, Mapping) and "role" in turn for turn in prompt):
@@ -42,7 +43,10 @@ def prompt_tokens(tokenizer: Any, row: Any) -> Tokens:
 def padded(rows: list[Tokens], device: torch.device, side: str = "right") -> dict[str, Tensor]:
     ids = [torch.tensor(row, device=device) for row in rows]
     masks = [torch.ones_like(row) for row in ids]
-    return {"input_ids": pad_sequence(ids, True, 0, side), "attention_mask": pad_sequence(masks, True, 0, side)}
+    return {
+        "input_ids": pad_sequence(ids, batch_first=True, padding_side=side),
+        "attention_mask": pad_sequence(masks, batch_first=True, padding_side=side),
+    }
 
 
 @torch.no_grad()
@@ -55,10 +59,21 @@ def complete(
     temperature: float = 1.0,
     stream: Stream | None = None,
 ) -> list[Tokens]:
-    """`copies` completions of each prompt in turn, with their end tokens. Without a `stream` they are greedy."""
-    room = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf) - max(map(len, prompts))
+    """The completions of each prompt in turn, with their end tokens.
+
+    Args:
+        model: A causal language model.
+        tokenizer: Its tokenizer, which may name an end token.
+        prompts: As token ids.
+        length: The most tokens in a completion.
+        copies: The completions of each prompt.
+        temperature: Of the sampling.
+        stream: The random numbers to sample with. Without one, decoding is greedy.
+    """
+    longest = max(map(len, prompts))
+    room = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf) - longest
     if room < 1:
-        raise QuZOError(f"A prompt of {max(map(len, prompts))} tokens fills the model's whole context. Shorten it.")
+        raise QuZOError(f"A prompt of {longest} tokens fills the model's whole context. Shorten it.")
     ends = sorted(end_tokens(model, tokenizer))
     inputs = padded(prompts, model.device, "left")
     output = generate_greedily(
@@ -71,12 +86,20 @@ def complete(
         logits_processor=None if stream is None else [partial(_draw, temperature, stream)],
     )
     rows = output[:, inputs["input_ids"].shape[1] :].tolist()
-    return [row[: next((place + 1 for place, token in enumerate(row) if token in ends), None)] for row in rows]
+    return [_up_to_end(row, ends) for row in rows]
+
+
+def _up_to_end(tokens: Tokens, ends: Tokens) -> Tokens:
+    for place, token in enumerate(tokens):
+        if token in ends:
+            return tokens[: place + 1]
+    return tokens
 
 
 def _read_once(model: Any, inputs: dict[str, Tensor], copies: int) -> dict[str, Any]:
     """The cache of all but each prompt's last token, repeated for its copies."""
-    body, before = body_of(model), {name: value[:, :-1] for name, value in inputs.items()}
+    body = body_of(model)
+    before = {name: value[:, :-1] for name, value in inputs.items()}
     takes = inspect.signature(body.forward).parameters.keys()
     if has_prompt(model) or not before["input_ids"].numel() or not {"position_ids", "past_key_values"} <= takes:
         return {}
@@ -88,6 +111,7 @@ def _read_once(model: Any, inputs: dict[str, Tensor], copies: int) -> dict[str, 
 
 def _draw(temperature: float, stream: Stream, input_ids: Tensor, scores: Tensor) -> Tensor:
     """Scores whose greedy choice is a sample."""
-    below = (scores.float() / temperature).softmax(1).cumsum(1)
-    drawn = torch.searchsorted(below, stream.uniform((len(below), 1)).to(below) * below[:, -1:], right=True)
+    cumulative = (scores.float() / temperature).softmax(1).cumsum(1)
+    uniform = stream.uniform((len(cumulative), 1)).to(cumulative)
+    drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
     return torch.zeros_like(scores).scatter_(1, drawn.clamp(max=scores.shape[1] - 1), 1)

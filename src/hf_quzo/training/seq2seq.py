@@ -26,6 +26,8 @@ class QuZOSeq2SeqTrainer(Seq2SeqTrainer, QuZOTrainer):
     """Takes what `Seq2SeqTrainer` takes, with a model or its name. `probe` tunes the decoder.
 
     Args:
+        args: `Seq2SeqTrainer`'s arguments by position: the model, a `QuZOSeq2SeqConfig`, and so on.
+        kwargs: The same, by name.
         peft_config: A PEFT config, to train an adapter and leave the codes as they are.
 
     Example:
@@ -38,8 +40,10 @@ class QuZOSeq2SeqTrainer(Seq2SeqTrainer, QuZOTrainer):
 
     def __init__(self, *args: Any, peft_config: Any = None, **kwargs: Any) -> None:
         arguments = dict(inspect.signature(Seq2SeqTrainer).bind(*args, **kwargs).arguments)
-        arguments["args"] = config = QuZOSeq2SeqConfig.adopt(arguments.get("args"))
-        if peft_config is not None and (model := arguments.get("model")) is not None:
+        config = QuZOSeq2SeqConfig.adopt(arguments.get("args"))
+        arguments["args"] = config
+        model = arguments.get("model")
+        if peft_config is not None and model is not None:
             arguments["processing_class"] = arguments.get("processing_class") or tokenizer_for(model)
             arguments["model"] = prepare_model(model, config, peft_config)
         super().__init__(**arguments)

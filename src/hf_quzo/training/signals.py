@@ -24,7 +24,8 @@ class StopOnSignal(TrainerCallback):
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        self.received = self.agreed = 0
+        self.received = 0
+        self.agreed = 0
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
@@ -43,12 +44,12 @@ class StopOnSignal(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.agreed = max(replicas.from_each(self.received))
         if self.agreed:
-            # With save_strategy="best", an evaluation would overrule the request to save.
-            control.should_save, control.should_evaluate = (
-                True,
-                control.should_evaluate and args.save_strategy != "best",
-            )
+            control.should_save = True
+            if args.save_strategy == "best":  # where an evaluation would overrule the request to save
+                control.should_evaluate = False
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.agreed == signal.SIGINT:
+            raise KeyboardInterrupt
         if self.agreed:
-            raise KeyboardInterrupt if self.agreed == signal.SIGINT else SystemExit(128 + self.agreed)
+            raise SystemExit(128 + self.agreed)
