@@ -173,10 +173,10 @@ def test_each_form_runs_and_resumes_under_its_own_name(name, tmp_path):
 
 
 def test_a_form_that_does_not_suit_is_refused(tmp_path):
-    with pytest.raises(Unsupported, match="pending_rank above 0. Set estimator='qrge2'"):
+    with pytest.raises(Unsupported, match=r"pending_rank above 0\. Set estimator='qrge2'"):
         trainer_for(tmp_path, estimator="qrge2_subspace", pending_rank=0)
     own_loss = {"compute_loss_func": lambda outputs, *_, **__: outputs.logits.square().mean()}
-    with pytest.raises(Unsupported, match="row by row. Set estimator='qrge2'"):
+    with pytest.raises(Unsupported, match=r"row by row\. Set estimator='qrge2'"):
         trained(tmp_path, estimator="qrge2_per_row", with_=own_loss)
 
 

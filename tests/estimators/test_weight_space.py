@@ -53,15 +53,17 @@ def test_measuring_never_writes_to_the_model_even_when_the_loss_fails(name, weig
     model, batch, calls = quantize(tiny_model(), weights).requires_grad_(False), tiny_batch(), []
     estimator, before, clean = ESTIMATORS[name](), snapshot(model), model(**batch).loss
     estimator.attach(model, Settings())
+    failing_call = None
 
     def loss():
         value = model(**batch).loss
         calls.append(same(before, model))
-        if len(calls) == 4:
+        if len(calls) == failing_call:
             raise ZeroDivisionError
         return value
 
     estimator.measure(loss, Step(0, 0))
+    failing_call = 2 * len(calls)  # the last of the next measurement
     with pytest.raises(ZeroDivisionError):
         estimator.measure(loss, Step(0, 1))
     assert all(calls)

@@ -17,7 +17,7 @@ class QuickQRGE2(QRGE2):
     """Chooses a form of Q-RGE2 on the first batches, and leaves the steps to it.
 
     That is `PerRowQRGE2` where each row's loss is known, and otherwise `SubspaceQRGE2`. With `pending_rank=0`,
-    `target_modules` or an adapter it is `QRGE2`. A resumed run goes on as it began. A subclass's `direction` serves all.
+    `target_modules` or an adapter it is `QRGE2`. A resumed run goes on as it began. All use this one's `direction`.
 
     Attributes:
         rule: The estimator that was chosen.
