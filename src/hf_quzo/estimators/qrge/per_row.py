@@ -74,7 +74,7 @@ class PerRowQRGE2(SubspaceQRGE2):
         """A step is already sized by the residual stream."""
         return 1.0
 
-    def measure(self, loss: Loss, step: Step) -> RowSlopes:
+    def measure(self, loss: Loss, step: Step) -> RowSlopes:  # type: ignore[override]
         if not isinstance(loss, BatchLoss) or loss.by_row is None or loss.scored is None:
             raise QuZOError(
                 "This qrge2 run began on a loss that is known row by row, and this one is not. Keep to one kind of "
