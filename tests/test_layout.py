@@ -9,7 +9,8 @@ from packaging.utils import canonicalize_name
 from processes import ROOT, run_python
 
 
-def test_imports_keep_the_contracts_in_pyproject():
+def test_imports_keep_the_contracts_in_pyproject(monkeypatch):
+    monkeypatch.setattr("logging.config.dictConfig", lambda _: None)  # which would disable every logger there is
     assert lint_imports(str(ROOT / "pyproject.toml"), no_cache=True) == 0
 
 

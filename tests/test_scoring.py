@@ -3,7 +3,8 @@ import torch
 from peft import PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from tiny import ARCHITECTURES, tiny_batch, tiny_model
 
-from hf_quzo import quantize, scoring
+from hf_quzo import quantize
+from hf_quzo.modeling import log_probs as scoring
 
 ROWS, POSITIONS = torch.tensor([0, 1, 1, 3] * 10), torch.tensor([2, 0, 1, 2] * 10)
 

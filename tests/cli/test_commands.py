@@ -221,7 +221,7 @@ def test_a_run_that_was_better_earlier_keeps_that_state_and_says_so(flags, base,
             noise, layer = step.stream(target.name), target.module
             yield target, LowRank(noise.normal((layer.out_features, 8)), noise.normal((8, layer.in_features)))
 
-    monkeypatch.setattr(Probe, "settling", 0.05)
+    monkeypatch.setattr(Probe, "merge_fraction", 0.05)
     monkeypatch.setattr(Probe, "updates", ruinous_at_the_end)
     assert train(base, "--max_steps", "24", *flags) == 0
     assert results()["kept_step"] in (12, 18)

@@ -1,3 +1,5 @@
+import math
+
 import peft
 import pytest
 import torch
@@ -8,7 +10,11 @@ from tiny import tiny_batch, tiny_model
 from hf_quzo import QuZOError, quantize
 from hf_quzo.estimators import Backprop, ProbeConfig, Settings, Step
 from hf_quzo.estimators.factors.adam import MOMENTUM, SQUARE_MEMORY, adam_direction
+from hf_quzo.estimators.factors.gradients import Gradients
+from hf_quzo.estimators.factors.scale import start_scale, update_scale
+from hf_quzo.estimators.factors.state import FactorState
 from hf_quzo.estimators.factors.whitening import Whitener, principal_components
+from hf_quzo.estimators.targets import FactorSteps, PendingTarget
 from hf_quzo.quant import quantized_layers
 from hf_quzo.quant.randomness import Stream
 
@@ -123,3 +129,26 @@ def test_a_run_resumes_bit_identically_before_the_rounding_and_within_it(estimat
 def test_a_setting_out_of_range_is_named(setting):
     with pytest.raises(QuZOError, match=next(iter(setting))):
         ProbeConfig.preset("text", **setting)
+
+
+def scale_after(slope, learns=True):
+    target = PendingTarget("layer", next(iter(quantized_layers(quantize(tiny_model())).values())), 2, 0)
+    left, right = target.factors()
+    found = Gradients(torch.tensor(1.0), loss_tokens=128, left={"layer": torch.full_like(left, slope / left.numel())})
+    earlier = FactorSteps(torch.ones_like(left), 0 * right)
+    state = FactorState()
+    if not learns:
+        target.add(earlier, Stream())
+    start_scale(state, [target], [found])
+    if learns:
+        target.add(earlier, Stream())
+    ratio = update_scale(state, [target], [found], 2.0)
+    assert ratio == pytest.approx(state.scale / 0.5)
+    return state.scale
+
+
+def test_the_scale_falls_after_an_overshoot_and_spares_an_earlier_runs_work():
+    assert scale_after(0.2) == pytest.approx(0.5 * math.exp(-0.06))
+    assert scale_after(-0.2) == pytest.approx(0.5 * math.exp(0.06))
+    assert scale_after(1e6) == pytest.approx(0.5 * math.exp(-0.24))
+    assert scale_after(0.2, learns=False) == 0.5

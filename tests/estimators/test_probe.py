@@ -101,7 +101,7 @@ def test_the_last_block_gets_its_exact_gradient():
     )
     for name in (name for name in exact if ".layers.1." in name):
         assert cosine(probed[name], exact[name]) > 0.999
-        assert probed[name].norm() == pytest.approx(exact[name].norm(), rel=0.01)
+        assert float(probed[name].norm()) == pytest.approx(float(exact[name].norm()), rel=0.01)
 
 
 @pytest.mark.parametrize("activations", ["float", "int8"])

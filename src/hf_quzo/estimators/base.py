@@ -60,6 +60,7 @@ class Settings:
         target_modules: The layers to tune.
         pending_rank: In which updates accumulate before they are rounded.
         seed: The run's seed.
+        train_rows: The length of the training set, if it has one.
 
     Example:
         ```python
@@ -73,6 +74,7 @@ class Settings:
     target_modules: selection.Patterns = None
     pending_rank: int | None = None
     seed: int = 0
+    train_rows: int | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.corpus import Corpus
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.multi_label import MultiLabel
+from hf_quzo.tasks.multiple_choice import MultipleChoice
 from hf_quzo.tasks.preference import Preference
 from hf_quzo.tasks.regression import Regression
 from hf_quzo.tasks.task import Example, Task
@@ -65,7 +66,9 @@ def score(task: Task, examples: Sequence[Example], predictions: Sequence[Predict
             return _score_label_sets(list(map(str, task.labels)), targets, answers)
         case Classification():
             return score_classes(list(map(str, task.labels)), golds, answers)
-    return _score_choices(golds, answers)
+        case MultipleChoice():
+            return _score_choices(golds, answers)
+    raise NotImplementedError(f"The kind of task {task.kind!r} has no metrics.")
 
 
 def compare(before: Scores, after: Scores) -> dict[str, Any]:

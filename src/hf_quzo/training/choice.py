@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 from torch import nn
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 Trials = Callable[[], Iterable[tuple[Loss, Step]]]  # the run's first losses, afresh at each call
 
 
-def choose(model: nn.Module, args: QuZOConfig, trials: Trials | None, resumed: str = "") -> Estimator:
+def choose(model: nn.Module, args: QuZOConfig, rows: int | None, trials: Trials | None, resumed: str = "") -> Estimator:
     """The first candidate that suits the model and the loss.
 
     Args:
@@ -28,7 +29,7 @@ def choose(model: nn.Module, args: QuZOConfig, trials: Trials | None, resumed: s
     why = "the checkpoint does" if resumed else "the loss is differentiable, and unperturbed copies match their tokens"
     for estimator in _candidates(args.estimator, resumed):
         try:
-            estimator.attach(model, args.estimator_settings)
+            estimator.attach(model, replace(args.estimator_settings, train_rows=rows))
             if trials:
                 _try_out(estimator, model, trials())
         except Unsupported as objection:

@@ -139,7 +139,7 @@ class QuZOConfig(TrainingArguments):
     @property
     def estimator_settings(self) -> Settings:
         names = (option.name for option in fields(Settings))
-        return Settings(**{name: getattr(self, name) for name in names})
+        return Settings(**{name: getattr(self, name) for name in names if name != "train_rows"})
 
     @property
     def step_settings(self) -> dict[str, Any]:

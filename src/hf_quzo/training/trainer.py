@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, get_scheduler
-from transformers.trainer_utils import EvalLoopOutput
+from transformers.trainer_utils import EvalLoopOutput, has_length
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import Estimator, Loss, Measured, Measurement, Step
@@ -121,13 +121,17 @@ class QuZOTrainer(SavingTrainer):
         self._resumed_estimator = ""
         self._is_chosen = False
         self._choosing_seconds = 0.0
-        self.estimator = choose(self.model, args, None)
+        self.estimator = choose(self.model, args, self._train_rows, None)
         if args.estimator != "auto" or self._has_stock_loss:
             self._check_learning_rate()
 
     @property
     def peak_learning_rate(self) -> float:
         return self.estimator.learning_rate if self.args.learning_rate is None else self.args.learning_rate
+
+    @property
+    def _train_rows(self) -> int | None:
+        return len(self.train_dataset) if has_length(self.train_dataset) else None
 
     @property
     def train_seconds(self) -> float:
@@ -144,7 +148,7 @@ class QuZOTrainer(SavingTrainer):
             started = time.perf_counter()
             replicas.start_alike(self.model, self.args.device)
             trials = None if self.train_dataset is None else self._first_losses
-            self.estimator = choose(self.model, self.args, trials, self._resumed_estimator)
+            self.estimator = choose(self.model, self.args, self._train_rows, trials, self._resumed_estimator)
             self._check_learning_rate()
             if self._rewards is not None:
                 self._rewards.forget()

@@ -16,7 +16,7 @@ class ProbeConfig:
         depth: The fraction of the blocks that is tuned, from the top.
         rank: Of each layer's factors.
         left_step: A step of the left factor at a learning rate of 1, relative to the RMS of the layer's output.
-        right_step: The same for the right factor, whose rows start at length 1 on whitened inputs.
+        right_step: The same for the right factor, whose rows start at length 0.5 on whitened inputs.
         components: The principal components of a layer's inputs that are whitened.
         damping: Whitening leaves alone what is weaker than this many times the inputs' mean variance.
         copies: Perturbed copies of each sampled token.

@@ -85,3 +85,9 @@ class GradientCollector:
 
 def _add(totals: dict[str, Tensor], name: str, value: Tensor) -> None:
     totals[name] = totals[name] + value if name in totals else value
+
+
+def total_gradient(shards: list[dict[str, Tensor]], target: Target) -> Tensor | None:
+    """The sum over the shards that reached the target, if any did."""
+    parts = [shard[target.name].to(target.device) for shard in shards if target.name in shard]
+    return sum(parts[1:], parts[0]) if parts else None

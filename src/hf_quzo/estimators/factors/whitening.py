@@ -16,7 +16,7 @@ TINY = 1e-30
 
 
 def sample_inputs(x: Tensor, gradient_lengths: Tensor, count: int, stream: Stream) -> Tensor:
-    """Rows S such that SᵀS estimates the covariance: half on the tokens with the longest gradients, and half on all."""
+    """The outliers, and then rows S whose SᵀS is a covariance: half of the hardest tokens, and half of all."""
     hardest = gradient_lengths.topk(min(count // 2 + 1, int(gradient_lengths.count_nonzero()))).indices
     others = stream.permutation(len(x))[: count // 2 + 1].to(x.device)
     longest = torch.linalg.vector_norm(x, dim=1).nan_to_num(0, 0, 0).topk(min(OUTLIERS, len(x))).indices
@@ -47,7 +47,8 @@ class Whitener:
     """
 
     def __init__(self, components: Tensor, trace: float, damping: float) -> None:
-        self.width = width = components.shape[1]
+        width = components.shape[1]
+        self.width = width
         variances = components.square().sum(1)
         kept = (1 + variances / (damping * trace / width + TINY)).rsqrt()
         outside = (trace - variances[variances < trace].sum()).clamp(min=0)

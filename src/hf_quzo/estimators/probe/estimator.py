@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.estimators.base import Step, Unsupported, register
-from hf_quzo.estimators.factors.estimator import FactorEstimator, FactorState
+from hf_quzo.estimators.factors.estimator import FactorEstimator
 from hf_quzo.estimators.factors.gradients import Gradients
 from hf_quzo.estimators.factors.passes import BlockCall, Trace
+from hf_quzo.estimators.factors.state import FactorState
 from hf_quzo.estimators.probe import jacobians
 from hf_quzo.estimators.probe.copies import Copies
 from hf_quzo.estimators.probe.sublayers import run_sublayers

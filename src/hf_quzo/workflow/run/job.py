@@ -18,6 +18,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.estimators.qrge.subspace import allows_subspace
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.loading import set_chat_template, skeleton
 from hf_quzo.tasks import Classification, Example, Generation, Preference, hold_out
@@ -148,7 +149,7 @@ class Job:
     def eval_batch_size(self) -> int:
         return self.settings.get("per_device_eval_batch_size") or self.usual_config.per_device_train_batch_size
 
-    def planned_steps(self, estimator: str | None = None) -> int:
+    def planned_steps(self, algorithm: str | None = None) -> int:
         """The user's steps or epochs. Otherwise a few epochs, within bounds that keep a first run short."""
         config = self.usual_config
         batches = math.ceil(self.row_count / config.per_device_train_batch_size)
@@ -157,10 +158,9 @@ class Job:
             return config.max_steps
         if self._counts_epochs:
             return math.ceil(config.num_train_epochs * epoch)
-        estimator = estimator or self.likely_estimator()
-        if estimator not in ("probe", "backprop"):
-            by_row = estimator == "qrge2" and not (self.peft or config.target_modules or config.pending_rank == 0)
-            return 500 if by_row else 1_000  # they learn one number a row, or one a step
+        algorithm = algorithm or self.likely_algorithm()
+        if algorithm not in ("probe", "backprop"):
+            return 500 if algorithm == "qrge2_per_row" else 1_000  # they learn one number a row, or one a step
         if self.data.passages:  # a fact has only a few rows, and must be met many times
             return min(max(8 * epoch, 30), _MOST_DOCUMENT_STEPS)
         if isinstance(self.data.task, Generation):
@@ -169,12 +169,19 @@ class Job:
         classes = len(self.data.task.labels) if isinstance(self.data.task, Classification) else 0
         return min(max(4 * epoch, 60), max(250, 10 * classes))
 
-    def likely_estimator(self) -> str:
+    def likely_algorithm(self) -> str:
         """The one that was asked for, or that the model's structure allows. No weight is loaded."""
-        asked = self.usual_config.estimator
-        if asked != "auto":
-            return getattr(asked, "name", asked)
-        return "qrge2" if find_blocks(skeleton(open_config(self.model))) is None else "probe"
+        config = self.usual_config
+        asked = getattr(config.estimator, "name", config.estimator)
+        if asked not in ("auto", "qrge2"):
+            return asked
+        if find_blocks(skeleton(open_config(self.model))) is None:
+            return "qrge2_paper"
+        if asked == "auto":
+            return "probe"
+        if self.peft or not allows_subspace(config.estimator_settings):
+            return "qrge2_paper"
+        return "qrge2_per_row"
 
     def as_read(self, count: int) -> list[str]:
         """The first rows of a task that writes text, as the model reads them, with the supervised tokens in ⟦ ⟧."""

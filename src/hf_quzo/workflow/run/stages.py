@@ -62,7 +62,7 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
         callbacks.append(best)
     trainer = job.trainer(job.load(), job.config(folder.path), callbacks)
     trainer.data_digest = folder.record["identity"].get("data")
-    planned = folder.record.get("steps") or job.planned_steps(trainer.choose_estimator().name)
+    planned = folder.record.get("steps") or job.planned_steps(trainer.choose_estimator().algorithm)
     trainer.args.max_steps = _fit_steps(planned, step_seconds, seconds, console)
     folder.begin(trainer.args.max_steps, trainer.args.resume_from_checkpoint)
 
@@ -192,7 +192,7 @@ def _facts(job: Job, trainer: TaskTrainer, kept_step: int) -> dict[str, Any]:
         "model": public_name(job.model),
         "task": job.data.task.kind,
         "estimator": trainer.estimator.name,
-        "algorithm": getattr(trainer.estimator, "algorithm", trainer.estimator.name),
+        "algorithm": trainer.estimator.algorithm,
         "peft": job.peft,
         "seed": trainer.args.seed,
         "batch_size": trainer.args.per_device_train_batch_size,

@@ -40,6 +40,10 @@ class TaskTrainer(QuZOTrainer):
         self.remove_callback(PrinterCallback)
 
     @property
+    def _train_rows(self) -> int:
+        return self.job.row_count
+
+    @property
     def _is_single_purpose(self) -> bool:
         return not isinstance(self.job.data.task, Generation | Preference | Corpus)
 

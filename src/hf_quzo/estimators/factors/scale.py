@@ -1,0 +1,40 @@
+"""One learnt number that multiplies all that a run has changed, and all its later steps.
+
+No one rate suits every task. But a fresh batch shows the loss's slope along the whole change so far, and the largest loss
+stands in for half of the curvature there. So the scale's logarithm takes a damped Newton step.
+"""
+
+import math
+
+from hf_quzo.estimators.factors.gradients import Gradients, total_gradient
+from hf_quzo.estimators.factors.state import FactorState
+from hf_quzo.estimators.targets import FactorTarget
+
+# A gradient from fewer loss tokens than this is noisier, so the scale starts lower in proportion, down to a floor.
+MANY_TOKENS = 256
+FEW_TOKENS_SCALE = 0.25
+RATE = 0.3  # the part of a Newton step that is taken, at a learning rate of 1
+LONGEST_NEWTON_STEP = 0.4
+SMALLEST_SCALE = 0.05  # so that noisy slopes cannot bring a run to a halt
+
+
+def start_scale(state: FactorState, layers: list[FactorTarget], measurements: list[Gradients]) -> None:
+    loss_tokens = sum(found.loss_tokens for found in measurements)
+    state.scale = min(1.0, max(FEW_TOKENS_SCALE, loss_tokens / MANY_TOKENS))
+    state.learns_scale = not any(target.factors()[0].any() for target in layers)  # an earlier run's work stays its size
+
+
+def update_scale(state: FactorState, layers: list[FactorTarget], measurements: list[Gradients], rate: float) -> float:
+    """Returns the new scale over the old."""
+    state.largest_loss = max(state.largest_loss, abs(sum(float(found.loss) for found in measurements)))
+    if not state.learns_scale or not state.largest_loss:
+        return 1.0
+    slope = 0.0
+    for target in layers:
+        gradient = total_gradient([found.left for found in measurements], target)
+        if gradient is not None:
+            slope += float((gradient * target.factors()[0]).sum())
+    newton_step = max(-LONGEST_NEWTON_STEP, min(slope / (2 * state.largest_loss), LONGEST_NEWTON_STEP))
+    previous = state.scale
+    state.scale = min(1.0, max(SMALLEST_SCALE, previous * math.exp(-RATE * rate * newton_step)))
+    return state.scale / previous

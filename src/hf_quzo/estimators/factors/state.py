@@ -1,0 +1,22 @@
+"""What `probe` and `backprop` carry from step to step."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass
+class FactorState:
+    """Dicts go by the names of the targets, and those about inputs by the first target that reads them."""
+
+    steps: int = 0
+    scale: float = 1.0  # of the left factors, and of their steps
+    learns_scale: bool = True
+    largest_loss: float = 0.0
+    left_moments: dict[str, Tensor] = field(default_factory=dict)
+    right_moments: dict[str, Tensor] = field(default_factory=dict)
+    output_sizes: dict[str, float] = field(default_factory=dict)
+    input_names: dict[str, str] = field(default_factory=dict)
+    input_components: dict[str, Tensor] = field(default_factory=dict)
+    input_traces: dict[str, float] = field(default_factory=dict)
+    input_weights: dict[str, float] = field(default_factory=dict)  # of the samples that have gone into those two
