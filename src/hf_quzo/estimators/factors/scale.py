@@ -1,7 +1,7 @@
 """One learnt number that multiplies all that a run has changed, and all its later steps.
 
-No one rate suits every task. But a fresh batch shows the loss's slope along the whole change so far, and the largest loss
-stands in for half of the curvature there. So the scale's logarithm takes a damped Newton step.
+No one rate suits every task. But a fresh batch shows the loss's slope along the whole change so far, and the largest
+loss stands in for half of the curvature there. So the scale's logarithm takes a damped Newton step.
 """
 
 import math
