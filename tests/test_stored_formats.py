@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import pytest
 import torch
 from processes import ROOT
-from runs import trainer_for
+from runs import logged, trainer_for
 from tiny import logits_of
 
 from hf_quzo import Predictor, load_model
@@ -34,6 +35,17 @@ def test_a_stored_checkpoint_resumes(version, expected, tmp_path):
     trainer = trainer_for(tmp_path, model=load_model("model"), max_steps=8, pending_rank={"v2": 2}.get(version))
     trainer.train(str(shutil.copytree("checkpoint", tmp_path / "checkpoint-3")))
     assert [entry["step"] for entry in trainer.state.log_history if "loss" in entry] == list(range(1, 9))
+    stored = trainer_for(tmp_path, model=load_model("checkpoint"))
+    fourth_batch = next(islice(stored.get_train_dataloader(), 3, None))
+    assert logged(trainer, "loss")[3] == pytest.approx(float(stored.model(**fourth_batch).loss.detach()), abs=1e-4)
+
+
+def test_a_stored_run_of_probe_goes_on_from_its_moments_as_it_did(tmp_path):
+    stored = ROOT / "tests/stored/optimizer-v3"
+    trainer = trainer_for(tmp_path, model=load_model(ROOT / "tests/stored/v2/model"), max_steps=8, pending_rank=2)
+    trainer.train(str(shutil.copytree(stored / "checkpoint-3", tmp_path / "checkpoint-3")))
+    assert trainer.estimator.state.steps == 8
+    assert logged(trainer, "loss") == pytest.approx(json.loads((stored / "losses.json").read_text()), abs=2e-3)
 
 
 @pytest.mark.parametrize("version", ["v1", "v2/blackbox"])

@@ -11,7 +11,8 @@ from tiny import save_tiny
 
 from hf_quzo import QuZOTrainer, load_model, workflow
 from hf_quzo.cli import main
-from hf_quzo.estimators import LowRank, Probe, Unsupported
+from hf_quzo.estimators import Probe, Unsupported
+from hf_quzo.estimators.targets import FactorSteps
 from hf_quzo.tasks import read_table
 from hf_quzo.tasks.metrics import score_classes
 from hf_quzo.workflow.reports.plot import draw_run
@@ -171,7 +172,7 @@ def test_a_run_that_ends_worse_keeps_the_untuned_model_and_says_so(flags, base, 
     lines = (tmp_path / "rows.csv").read_text()
     (tmp_path / "true.csv").write_text(lines)
     (tmp_path / "rows.csv").write_text(lines.replace("#", "_").replace("+", "#").replace("_", "+"))
-    assert train("good", "--max_steps", "25", "--eval_data", "true.csv", *flags) == 0
+    assert train("good", "--max_steps", "40", "--eval_data", "true.csv", *flags) == 0
     assert capsys.readouterr().out.splitlines()[-1].startswith("The untuned model, results.json")
     assert "**untuned**" in (tmp_path / "out/README.md").read_text()
     assert draw_run(results(), []).get_suptitle().startswith("The untuned model was kept")
@@ -218,8 +219,8 @@ def test_a_run_that_was_better_earlier_keeps_that_state_and_says_so(flags, base,
     def ruinous_at_the_end(self, measurements, step, rate):
         yield from usual(self, measurements, step, rate)
         for target in self.layers if step.index >= 21 else ():
-            noise, layer = step.stream(target.name), target.module
-            yield target, LowRank(noise.normal((layer.out_features, 8)), noise.normal((8, layer.in_features)))
+            noise = step.stream(target.name)
+            yield target, FactorSteps(*(noise.normal(factor.shape) for factor in target.factors()))
 
     monkeypatch.setattr(Probe, "merge_fraction", 0.05)
     monkeypatch.setattr(Probe, "updates", ruinous_at_the_end)

@@ -94,9 +94,10 @@ def test_early_stopping_brings_back_the_best_model(weights, tmp_path):
     assert trainer.state.global_step == 8
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-4"]
     assert not any("pending" in name for name in trainer.model.state_dict())
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(
-        logged(trainer, "eval_loss")[1], abs=0.15 * (weights != "int8")
-    )
+    _, best_loss, _, last_loss = logged(trainer, "eval_loss")
+    rounding = {"int8": 0.02, "int4": 0.15}[weights]
+    assert best_loss - last_loss > rounding
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(best_loss, abs=rounding)
     recorded = json.loads((tmp_path / "checkpoint-4/trainer_state.json").read_text())
     assert recorded["best_model_checkpoint"] == str(tmp_path / "checkpoint-4")
 

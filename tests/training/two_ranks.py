@@ -9,6 +9,7 @@ from runs import logged, rows, snapshot, trained, trainer_for
 from tiny import tiny_model
 
 from hf_quzo import QuZOError, quantize
+from hf_quzo.estimators.base import map_tensors
 from hf_quzo.quant import quantized_layers
 from hf_quzo.training import replicas
 
@@ -18,9 +19,9 @@ results, sent, gather = {}, [], replicas.all_measurements
 
 
 def counting(own):
-    sent.append(
-        sum(value.numel() for measurement in own for value in vars(measurement).values() if torch.is_tensor(value))
-    )
+    sizes = []
+    map_tensors(lambda tensor: sizes.append(tensor.numel()), own)
+    sent.append(sum(sizes))
     return gather(own)
 
 

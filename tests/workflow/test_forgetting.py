@@ -65,7 +65,7 @@ def test_the_best_state_is_the_best_on_both_counts():
 
 def test_a_run_that_forgets_shows_it_everywhere(tmp_path, capsys):
     out = tmp_path / "out"
-    results = workflow.train(save_tiny("llama", tmp_path / "base"), CHATS, out, max_steps=20, save_strategy="no")
+    results = workflow.train(save_tiny("llama", tmp_path / "base"), CHATS, out, max_steps=40, save_strategy="no")
     shown = capsys.readouterr().out
     kept = f"kept {round(32 * results['ordinary']['answers_kept'])} of 32 answers"
     assert results["ordinary"]["answers_kept"] < 0.5

@@ -179,13 +179,14 @@ def test_json_is_scored_by_its_fields_and_long_text_by_rouge_and_chrf():
     assert text_scores(right, " ".join(right.split()[:6]))["rouge_l"] == pytest.approx(2 / 3)
 
 
-@pytest.mark.parametrize(("task", "preset"), [("multiple_choice", "text"), ("classification", None)])
-def test_short_options_are_learnt_as_text_and_labels_are_not(task, preset, tmp_path):
-    data = [{"question": f"q {n}", "choices": ["a", "b"], "label": n % 2} for n in range(20)]
-    options = {"task": task} | ({"text_columns": ["question"]} if task == "classification" else {})
-    job = Job.prepare(save_tiny("llama", tmp_path / "base"), *read_job(data, None, None, None, options), None)
+@pytest.mark.parametrize(("task", "is_held"), [("generation", True), ("classification", False)])
+def test_a_chat_model_is_held_in_place_unless_it_becomes_a_classifier(task, is_held, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_quzo.training.trainer.is_chat_model", lambda *_: True)
+    data = [{"text": f"q {n}", "label": "ab"[n % 2]} for n in range(20)]
+    job = Job.prepare(save_tiny("llama", tmp_path / "base"), *read_job(data, None, None, None, {"task": task}), None)
     trainer = job.trainer(job.load(), job.config(tmp_path / "out", max_steps=1), [])
-    assert trainer.choose_estimator().state.get("regime") == preset
+    trainer.train()
+    assert ("anchor_loss" in trainer.state.log_history[0]) == is_held
 
 
 def test_a_short_run_encodes_and_scores_only_a_sample_of_many_rows(tuned):

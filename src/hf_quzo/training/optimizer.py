@@ -58,8 +58,9 @@ class QuZOOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         started = time.perf_counter()
-        on_data = replicas.all_measurements(self.measurements)
-        on_anchors = replicas.all_measurements(self.anchor_measurements)
+        by_process = replicas.all_measurements([{"data": self.measurements, "anchors": self.anchor_measurements}])
+        on_data = [found for own in by_process for found in own["data"]]
+        on_anchors = [found for own in by_process for found in own["anchors"]]
         self.measurements = []
         self.anchor_measurements = []
         self._losses.append(_total_loss(on_data))

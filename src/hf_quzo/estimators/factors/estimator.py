@@ -47,6 +47,7 @@ class FactorEstimator(Estimator):
     def attach(self, model: nn.Module, settings: Settings) -> None:
         super().attach(model, settings)
         self.state = self.state_class()
+        self._checked_inputs = 0
 
     def find_targets(self, model: nn.Module) -> list[Target]:
         blocks = find_blocks(model)
@@ -77,12 +78,16 @@ class FactorEstimator(Estimator):
             )
 
     def check(self, loss: Loss, step: Step) -> bool:
-        """Takes a first measurement, from which the whitening starts."""
+        """Takes the first measurements, until they hold enough inputs for the whitening to start from."""
         found = self.measure(loss, replace(step, num_shards=1))
         if not found.inputs or not all(gradient.isfinite().all() for gradient in found.right.values()):
             return False
         self.observe([found])
-        return True
+        self._checked_inputs += max(map(len, found.inputs.values()))
+        return self._checked_inputs >= SAMPLED_INPUTS // 2
+
+    def conclude(self) -> bool:
+        return self._checked_inputs > 0
 
     def adopt(self, state: dict[str, Any]) -> None:
         self.state = self.state_class(**state)
