@@ -28,6 +28,7 @@ class Contest:
     found: LoRA | None = None  # by an earlier search, which --search repeats
     rows: int | None = None  # of the validation split, from its start
     held_out: int = 200  # training rows, on which a search scores
+    most_steps: int = 10**6  # of ours, where more would only learn the rows by heart
 
     def best_lora(self, runner: Runner) -> LoRA:
         """The rate is searched first, and then the depth at equal time, both on runs of half the length."""

@@ -10,8 +10,10 @@ from benchmarks.tables import Cells, mean, score_cell
 from benchmarks.tuning import pace, tune, untuned
 
 CONTESTS = {
-    "Alpaca, loss": Contest("alpaca", "loss", 20, LoRA(3e-3, 1.0, 12), held_out=32),
-    "snips_json, exact match": Contest("snips_json", "exact_match", 250, LoRA(1e-2, 0.5, 250), held_out=100),
+    "Alpaca, loss": Contest("alpaca", "loss", 20, LoRA(3e-3, 1.0, 12), held_out=32, most_steps=19),
+    "snips_json, exact match": Contest(
+        "snips_json", "exact_match", 250, LoRA(1e-2, 0.5, 250), held_out=100, most_steps=250
+    ),
     "SQuAD, exact match": Contest("squad", "exact_match", 30, LoRA(1e-3, 1.0, 18), held_out=64),
     "e2e, loss": Contest("e2e", "loss", 40, LoRA(1e-2, 0.5, 40), held_out=64),
     "ARC-Easy": Contest("arc_easy", "accuracy", 30, LoRA(1e-3, 0.5, 30), rows=500),
@@ -74,7 +76,8 @@ def measure(runner: Runner, row: Row) -> Cells:
     their_gain = mean(theirs, metric) - their_start[metric]
     for column, (estimator, time_ratio) in METHODS.items():
         timed = runner.run(pace, **ours, estimator=estimator)
-        steps = max(1, int((time_ratio * mean(theirs, "seconds") - timed["start"]) / timed["step"]))
+        affordable = int((time_ratio * mean(theirs, "seconds") - timed["start"]) / timed["step"])
+        steps = max(1, min(affordable, contest.most_steps))
         call = ours | {"estimator": estimator, "steps": steps, "rows": contest.rows}
         runs = [runner.run(tune, **call, seed=seed) for seed in range(runner.seeds)]
         gain = mean(runs, metric) - before[metric]

@@ -11,7 +11,7 @@ from hf_quzo import QuZOError, quantize
 from hf_quzo.estimators import Backprop, ProbeConfig, Settings, Step
 from hf_quzo.estimators.factors.adam import MOMENTUM, SQUARE_MEMORY, adam_direction
 from hf_quzo.estimators.factors.gradients import Gradients
-from hf_quzo.estimators.factors.scale import start_scale, update_scale
+from hf_quzo.estimators.factors.scale import limit_scale, start_scale, update_scale
 from hf_quzo.estimators.factors.state import FactorState
 from hf_quzo.estimators.factors.whitening import Whitener, principal_components
 from hf_quzo.estimators.targets import FactorSteps, PendingTarget
@@ -73,11 +73,13 @@ def test_whitening_is_the_damped_inverse_root_of_the_covariance():
     assert float(whiten(x).square().mean()) == pytest.approx(1, rel=1e-3)
 
 
-@pytest.mark.parametrize(("estimator", "weights"), [("probe", "int8"), ("probe", "int4"), ("backprop", "int4")])
-def test_text_is_learnt_in_all_projections_of_the_top_blocks_and_rounded_in(estimator, weights, tmp_path):
+@pytest.mark.parametrize(
+    ("estimator", "weights", "lowest"), [("probe", "int8", 7), ("probe", "int4", 7), ("backprop", "int4", 2)]
+)
+def test_text_is_learnt_in_all_projections_of_the_top_blocks_and_rounded_in(estimator, weights, lowest, tmp_path):
     trainer = trainer_for(tmp_path, **text_run(estimator=estimator, weights=weights, max_steps=12))
     assert gain(trainer) > 0.3
-    assert [int(name.split(".")[2]) for name in tuned_layers(trainer.model)] == sorted(7 * UPPER_BLOCKS)
+    assert [int(name.split(".")[2]) for name in tuned_layers(trainer.model)] == sorted(7 * [*range(lowest, BLOCKS)])
     assert all(layer.pending_left is None for layer in quantized_layers(trainer.model).values())
 
 
@@ -148,7 +150,15 @@ def scale_after(slope, learns=True):
 
 
 def test_the_scale_falls_after_an_overshoot_and_spares_an_earlier_runs_work():
-    assert scale_after(0.2) == pytest.approx(0.5 * math.exp(-0.06))
-    assert scale_after(-0.2) == pytest.approx(0.5 * math.exp(0.06))
+    assert scale_after(0.04) == pytest.approx(0.5 * math.exp(-0.12))
+    assert scale_after(-0.04) == pytest.approx(0.5 * math.exp(0.12))
     assert scale_after(1e6) == pytest.approx(0.5 * math.exp(-0.24))
-    assert scale_after(0.2, learns=False) == 0.5
+    assert scale_after(0.04, learns=False) == 0.5
+
+
+def test_the_scale_rises_no_further_once_rows_repeat():
+    state = FactorState()
+    for scale, limit in [(0.2, 1.0), (0.3, 1.0), (0.4, 0.4), (0.1, 0.4)]:
+        state.scale = scale
+        limit_scale(state, [Gradients(torch.tensor(1.0), rows=16)], train_rows=32)
+        assert state.largest_scale == limit

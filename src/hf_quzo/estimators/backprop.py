@@ -1,6 +1,7 @@
 """The exact gradient, for the same update as `probe`'s. It is not forward-only, and `auto` never chooses it."""
 
 from hf_quzo.estimators.base import Step, register
+from hf_quzo.estimators.factors.config import ProbeConfig
 from hf_quzo.estimators.factors.estimator import FactorEstimator
 from hf_quzo.estimators.factors.gradients import Gradients
 from hf_quzo.estimators.factors.passes import Trace
@@ -11,7 +12,7 @@ class Backprop(FactorEstimator):
     """Backpropagation through the tuned blocks. Only their inputs are kept, and one block's graph exists at a time.
 
     Args:
-        config: The settings. Unset, `ProbeConfig`'s preset for the kind of model.
+        config: The settings. Unset, `ProbeConfig`'s defaults, with three quarters of the blocks tuned.
 
     Example:
         ```python
@@ -20,6 +21,9 @@ class Backprop(FactorEstimator):
     """
 
     keeps_block_inputs = True
+
+    def usual_config(self, is_causal: bool) -> ProbeConfig:
+        return ProbeConfig(depth=0.75)  # the exact gradient does not fade on its way down
 
     def propagate(self, trace: Trace, found: Gradients, step: Step) -> None:
         gradient = trace.at_output

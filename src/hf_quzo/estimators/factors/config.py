@@ -18,7 +18,8 @@ class ProbeConfig:
         left_step: A step of the left factor at a learning rate of 1, relative to the RMS of the layer's output.
         right_step: The same for the right factor, whose rows start at length 0.5 on whitened inputs.
         components: The principal components of a layer's inputs that are whitened.
-        damping: Whitening leaves alone what is weaker than this many times the inputs' mean variance.
+        damping: Whitening leaves alone what is weaker than this many times the inputs' mean variance. Anchors add
+            to the covariance, and so make it count for less.
         copies: Perturbed copies of each sampled token.
         sampled_tokens: The loss tokens that are copied in a step. Where there are fewer, each is taken several times.
         epsilon: A perturbation's size, relative to the RMS of the token's hidden state.
@@ -31,10 +32,10 @@ class ProbeConfig:
 
     depth: float = 0.3
     rank: int = 24
-    left_step: float = 1e-3
+    left_step: float = 5e-4
     right_step: float = 0.05
-    components: int = 192
-    damping: float = 0.3
+    components: int = 128
+    damping: float = 3.0
     copies: int = 8
     sampled_tokens: int = 32
     epsilon: float = 0.03

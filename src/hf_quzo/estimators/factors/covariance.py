@@ -11,6 +11,7 @@ from hf_quzo.estimators.targets import Target
 
 
 def add_samples(state: FactorState, measurements: list[Gradients], components: int) -> None:
+    state.step_weight = max(state.step_weight, sum(found.input_weight for found in measurements))
     for name in dict.fromkeys(name for found in measurements for name in found.inputs):
         _add_inputs(state, name, [found for found in measurements if name in found.inputs], components)
     for found in measurements:  # the first stands, so that a step keeps its size as the outputs change
@@ -38,4 +39,5 @@ def whitener_of(state: FactorState, target: Target, damping: float) -> Whitener 
     name = state.input_names.get(target.name, "")
     if name not in state.input_traces:
         return None
-    return Whitener(state.input_components[name].to(target.device, torch.float32), state.input_traces[name], damping)
+    components = state.input_components[name].to(target.device, torch.float32)
+    return Whitener(components, state.input_traces[name], damping / state.step_weight)

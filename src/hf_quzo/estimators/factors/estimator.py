@@ -15,6 +15,7 @@ from hf_quzo.estimators.factors.config import ProbeConfig
 from hf_quzo.estimators.factors.covariance import add_samples, whitener_of
 from hf_quzo.estimators.factors.gradients import GradientCollector, Gradients
 from hf_quzo.estimators.factors.passes import Trace, trace_loss
+from hf_quzo.estimators.factors.scale import limit_scale
 from hf_quzo.estimators.factors.state import FactorState
 from hf_quzo.estimators.factors.tuned_layers import factor_targets, head_targets
 from hf_quzo.estimators.factors.update import FactorUpdate
@@ -54,10 +55,12 @@ class FactorEstimator(Estimator):
         if blocks is None:
             raise Unsupported("the model is not a transformers model with one stack of blocks")
         self.blocks = blocks
-        preset = "text" if is_causal(blocks, without_peft(model).config) else "encoder"
-        self.config = self._given or ProbeConfig.preset(preset)
+        self.config = self._given or self.usual_config(is_causal(blocks, without_peft(model).config))
         self._heads = head_targets(model)
         return factor_targets(model, blocks, self.settings, self.config) + self._heads
+
+    def usual_config(self, is_causal: bool) -> ProbeConfig:
+        return ProbeConfig.preset("text" if is_causal else "encoder")
 
     @property
     def layers(self) -> list[FactorTarget]:
@@ -102,6 +105,7 @@ class FactorEstimator(Estimator):
         with collector.watching(self._heads):
             trace = trace_loss(loss, self.blocks, self.lowest_block, self.keeps_block_inputs)
         found.loss = trace.loss
+        found.rows = len(trace.at_output) if weight == 1 else 0
         found.loss_tokens = int(trace.at_output.any(2).sum())
         if trace.loss.isfinite() and found.loss_tokens:
             with torch.enable_grad(), collector.watching(self.layers):
@@ -129,6 +133,7 @@ class FactorEstimator(Estimator):
         if not any(found.right for found in measurements):
             return
         self.observe(measurements)
+        limit_scale(self.state, measurements, self.settings.train_rows)
         yield from FactorUpdate(self.state, self.config, measurements, learning_rate).changes(self.layers, self._heads)
         if any(found.inputs for found in measurements):
             self._set_subspaces()  # for the rounding, which wants the latest components

@@ -19,7 +19,7 @@ from hf_quzo.estimators.factors.state import FactorState
 from hf_quzo.estimators.factors.whitening import Whitener
 from hf_quzo.estimators.targets import Change, Dense, FactorSteps, FactorTarget, Target
 
-EARLY_RIGHT_STEP = 24  # over the step's number squared, so that a right factor soon turns to where the gradient is
+EARLY_RIGHT_STEP = 16  # over the step's number squared, so that a right factor soon turns to where the gradient is
 REFERENCE_RANK = 8  # at which the left factor's step is `left_step`
 HIDDEN_HEAD_STEP = 0.1  # of a task head's inner layers, beside its last
 

@@ -24,7 +24,7 @@ from hf_quzo.training.sampling import padded
 
 ROWS_A_STEP = 8
 ROWS_AT_ONCE = 16
-INPUT_WEIGHT = 20.0  # the anchors' inputs all but make up the whitening, so a change is made where they have no weight
+INPUT_WEIGHT = 10.0  # the anchors' inputs all but make up the whitening, so a change is made where they have no weight
 MOST_ROWS = 96  # ordinary ones. There are half as many near misses.
 
 
