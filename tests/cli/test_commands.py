@@ -218,14 +218,14 @@ def test_a_run_that_was_better_earlier_keeps_that_state_and_says_so(flags, base,
 
     def ruinous_at_the_end(self, measurements, step, rate):
         yield from usual(self, measurements, step, rate)
-        for target in self.layers if step.index >= 42 else ():
+        for target in self.layers if step.index >= 56 else ():
             noise = step.stream(target.name)
             yield target, FactorSteps(*(noise.normal(factor.shape) for factor in target.factors()))
 
     monkeypatch.setattr(Probe, "merge_fraction", 0.05)
     monkeypatch.setattr(Probe, "updates", ruinous_at_the_end)
-    assert train(base, "--max_steps", "48", *flags) == 0
-    assert results()["kept_step"] in (12, 24, 36)
+    assert train(base, "--max_steps", "64", *flags) == 0
+    assert results()["kept_step"] in (16, 32, 48)
     assert f"that of step {results()['kept_step']}" in capsys.readouterr().out
     assert results()["comparison"]["change"] > 0.2
 

@@ -77,13 +77,13 @@ def test_rows_are_read_from_a_batch_that_is_padded_on_either_side():
 
 
 def test_anchors_hold_the_model_and_stay_out_of_the_logged_loss(tmp_path):
-    held = trained(tmp_path, **with_anchors(max_steps=12, anchor_weight=100.0))
-    loose = trained(tmp_path, **with_anchors(max_steps=12, anchor_weight=0.01))
+    held = trained(tmp_path, **with_anchors(max_steps=24, anchor_weight=100.0))
+    loose = trained(tmp_path, **with_anchors(max_steps=24, anchor_weight=0.01))
     with torch.no_grad():
         moved, loosely = (float(held._anchors.loss(run.model, Step(0, 0))()) for run in (held, loose))
     assert moved < 0.5 * loosely
     assert logged(held, "loss")[0] == logged(loose, "loss")[0]
-    assert len(logged(held, "anchor_loss")) == 12
+    assert len(logged(held, "anchor_loss")) == 24
     assert not logged(trained(tmp_path, **with_anchors(max_steps=1, anchor_weight=0)), "anchor_loss")
 
 

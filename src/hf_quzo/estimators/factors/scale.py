@@ -26,7 +26,7 @@ def start_scale(state: FactorState, layers: list[FactorTarget], measurements: li
 
 
 def limit_scale(state: FactorState, measurements: list[Gradients], train_rows: int | None) -> None:
-    """Rows that have been learnt by heart always ask for more, so the scale never rises past where they first repeat."""
+    """Rows that are known by heart always ask for more, so the scale never rises past where they first repeat."""
     was_fresh = state.rows_seen <= (train_rows or math.inf)
     state.rows_seen += sum(found.rows for found in measurements)
     if was_fresh and state.rows_seen > (train_rows or math.inf):

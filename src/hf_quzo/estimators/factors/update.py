@@ -38,6 +38,8 @@ class FactorUpdate:
         if self.state.steps == 1:
             start_scale(self.state, layers, self.measurements)
         rescaling = update_scale(self.state, layers, self.measurements, self.rate)
+        # Beside anchors the data's own strong directions are hardly whitened, so long steps along them would overshoot.
+        right_rate = self.rate * (1 + EARLY_RIGHT_STEP / (self.state.step_weight * self.state.steps**2))
         for target in (*layers, *heads):
             whiten = whitener_of(self.state, target, self.config.damping)
             right = total_gradient([found.right for found in self.measurements], target)
@@ -45,7 +47,6 @@ class FactorUpdate:
                 continue
             if isinstance(target, FactorTarget):
                 left_step = self._left_step(target) + (rescaling - 1) * target.factors()[0]
-                right_rate = self.rate * (1 + EARLY_RIGHT_STEP / self.state.steps**2)
                 yield target, FactorSteps(left_step, self._right_step(target, right, whiten, right_rate))
             else:
                 yield target, self._head_step(target, right, whiten, heads[-1].module)
