@@ -47,7 +47,7 @@ def provider_for(generator: str | None, model: str | None, seed: int) -> Provide
 @contextlib.contextmanager
 def over_loopback(provider: Provider, audit_log: Path) -> Iterator[BlackBoxClient]:
     token = secrets.token_hex()
-    server = uvicorn.Server(uvicorn.Config(create_app(provider, token), log_level="error"))
+    server = uvicorn.Server(uvicorn.Config(create_app(provider, token), log_config=None, log_level="error"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

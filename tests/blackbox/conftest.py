@@ -64,7 +64,9 @@ def serving(monkeypatch):
     @contextlib.contextmanager
     def running(app, port=None, **options):
         port = port or free_port()
-        server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="error", lifespan="off", **options))
+        # uvicorn's own log_config closes every handler, and absl's then closes pytest's stderr.
+        quiet = {"log_config": None, "log_level": "error"}
+        server = uvicorn.Server(uvicorn.Config(app, port=port, lifespan="off", **quiet, **options))
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         while not server.started and thread.is_alive():

@@ -83,7 +83,9 @@ def serve(
     listener = _listen(host, port)
     scheme = "https" if tls_cert else "http"
     print(f"Serving on {scheme}://{host}:{listener.getsockname()[1]}", flush=True)
-    config = uvicorn.Config(app, ssl_certfile=tls_cert, ssl_keyfile=tls_key, access_log=False, log_level="warning")
+    config = uvicorn.Config(
+        app, ssl_certfile=tls_cert, ssl_keyfile=tls_key, access_log=False, log_config=None, log_level="warning"
+    )
     uvicorn.Server(config).run([listener])
 
 
