@@ -21,7 +21,7 @@ from benchmarks.tables import Cells
 from hf_quzo import load_model, load_tokenizer, workflow
 from hf_quzo.estimators import Step
 from hf_quzo.modeling.log_probs import logits_at, token_log_probs
-from hf_quzo.training.anchors import Anchors
+from hf_quzo.training.anchors import Anchors, anchor_rows
 from hf_quzo.training.anchors import Row as TokenRow
 from hf_quzo.training.config import DEFAULT_ANCHOR_WEIGHT
 
@@ -164,7 +164,7 @@ def tune_lora(
     steps = epochs * (len(rows) // rivals.BATCH)
     tuned, step = rivals.lora(model, rivals.quickest_float_type(), rate, depth)
     examples = [TokenRow(prompt + reply, len(prompt)) for prompt, reply in rows]
-    anchors = Anchors.written_by(tuned, tokenizer, examples, 0, steps) if anchored else None
+    anchors = Anchors(tuned, anchor_rows(tuned, tokenizer, examples, 0, steps)) if anchored else None
 
     def loss(batch: list[tuple[list[int], list[int]]], index: int) -> Tensor:
         total = _reply_loss(tuned, batch)

@@ -110,3 +110,11 @@ def test_the_anchors_share_nothing_with_the_prompts_that_judge_them():
     assert "marrowby" in judged
     lines = shipped_lines("prompts.txt") + [name for name in shipped_lines("subjects.txt") if name[0].isupper()]
     assert [line for line in lines if line.lower() in judged or json.dumps(line).lower() in judged] == []
+
+
+def test_a_template_that_refuses_a_plain_greeting_does_not_end_the_run(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{{ raise_exception('a system prompt is required') }}"
+    assert not logged(trained(tmp_path, with_={"processing_class": tokenizer}, max_steps=1), "anchor_loss")
+    with pytest.raises(QuZOError, match="refuses a plain question"):
+        trained(tmp_path, with_={"processing_class": tokenizer}, anchor_weight=1.0)

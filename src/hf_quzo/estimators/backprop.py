@@ -5,6 +5,7 @@ from hf_quzo.estimators.factors.config import ProbeConfig
 from hf_quzo.estimators.factors.estimator import FactorEstimator
 from hf_quzo.estimators.factors.gradients import Gradients
 from hf_quzo.estimators.factors.passes import Trace
+from hf_quzo.modeling.mlps import recomputing_mlp
 
 
 @register
@@ -20,8 +21,6 @@ class Backprop(FactorEstimator):
         ```
     """
 
-    keeps_block_inputs = True
-
     def usual_config(self, is_causal: bool) -> ProbeConfig:
         return ProbeConfig(depth=0.75)  # the exact gradient does not fade on its way down
 
@@ -31,7 +30,8 @@ class Backprop(FactorEstimator):
         for call in reversed(trace.calls):
             hidden = trace.inputs.pop().to(dtype)
             hidden.requires_grad_(bool(trace.inputs))  # nothing below the lowest block is tuned
-            output = call(hidden)
+            with recomputing_mlp(call.block):
+                output = call(hidden)
             if output.requires_grad:
                 output.backward(gradient.to(output))
             gradient = hidden.grad  # type: ignore[assignment]

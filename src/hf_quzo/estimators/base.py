@@ -2,8 +2,8 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, is_dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -34,12 +34,18 @@ class BatchLoss:
         scored: The (batch, tokens) mask of the positions whose output enters the loss.
         by_row: Gives the loss in parts that add up to it: one for each row, or for each equal run of rows.
         input_weight: How much its tokens count, beside a step's data, among those that an update should spare.
+        parts: Losses that add up to it, each on a few of its rows, for an estimator that can take one at a time.
+        rows: How many rows of the training data it holds.
+        inputs: Its batch, with `input_ids` and `attention_mask` if it has them.
     """
 
     compute: Loss
     scored: Tensor | None = None
     by_row: Loss | None = None
     input_weight: float = 1.0
+    parts: Sequence[Loss] = ()
+    rows: int = 0
+    inputs: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self) -> Tensor:
         return self.compute()
@@ -157,6 +163,7 @@ class Estimator(ABC):
 
     learning_rate: float
     merge_fraction = 0.25  # the last part of a run, over which pending updates are rounded in from the bottom layer up
+    frozen_blocks = 0  # the lowest ones, if it neither changes them nor looks inside, so that their output can be kept
 
     @property
     def name(self) -> str:

@@ -154,6 +154,8 @@ class CodesTarget(Target):
 class FactorTarget(Target):
     """A linear layer whose change is a product of two factors, `left @ right`."""
 
+    rounding_inputs: Tensor | None = None  # on which rounding errors are made to cancel
+
     @abstractmethod
     def factors(self) -> tuple[Tensor, Tensor]:
         """In fp32: (outputs, rank) and (rank, inputs)."""
@@ -187,7 +189,6 @@ class PendingTarget(FactorTarget):
         super().__init__(name, layer, (layer.out_features, rank), math.sqrt(layer.in_features / rank))
         self._seed = seed
         self._directions: Tensor | None = None
-        self._inputs: Tensor | None = None
 
     @property
     def device(self) -> torch.device:
@@ -195,7 +196,7 @@ class PendingTarget(FactorTarget):
 
     def set_subspace(self, directions: Tensor, inputs: Tensor | None = None) -> None:
         self._directions = directions
-        self._inputs = inputs
+        self.rounding_inputs = inputs
         self.unit = 1.0  # they hold most of the inputs, so nothing has to make up for the rest
 
     def factors(self) -> tuple[Tensor, Tensor]:
@@ -227,14 +228,14 @@ class PendingTarget(FactorTarget):
             right = right + change.right
         else:
             left, right = truncated_sum(left, right, change.left, change.right)
-            self._inputs = change.inputs
+            self.rounding_inputs = change.inputs
         self.module.pending_left = left.contiguous()
         self.module.pending_right = right.contiguous()
         return RoundingStats()
 
     def finish(self, stream: Stream) -> RoundingStats:
-        inputs = self.module.pending_right if self._inputs is None else self._inputs
-        self._inputs = None
+        inputs = self.module.pending_right if self.rounding_inputs is None else self.rounding_inputs
+        self.rounding_inputs = None
         return round_pending(self.module, inputs, stream)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.modeling.mlps import chunking_mlps
 from hf_quzo.modeling.packing import computing_less
 from hf_quzo.modeling.structure import has_prompt, replaced, top_stack_of, without_peft
 from hf_quzo.modeling.vocabulary import is_divisible, logits_of, tiled_log_probs
@@ -166,7 +167,7 @@ def hidden_and_head(
         outputs.append(output)
         return type(output)(last_hidden_state=output.last_hidden_state[:, :0].detach())
 
-    with saving, body.register_forward_hook(keep_from_the_head):
+    with saving, chunking_mlps(model, arguments), body.register_forward_hook(keep_from_the_head):
         model(**arguments)
     output = outputs.pop()
     length = next(arguments[name] for name in _TOKEN_ARGUMENTS if name in arguments).shape[1]

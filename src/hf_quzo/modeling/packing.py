@@ -98,7 +98,7 @@ def _useful_packing(config: Any, inputs: Mapping[str, Tensor]) -> Packing | None
 def _run_packed(
     block: nn.Module, packing: Packing, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    if hidden.shape[:2] != packing.place.shape or _needs_every_token(block):
+    if hidden.shape[:2] != packing.place.shape or needs_every_token(block):
         return forward(hidden, *args, **kwargs)
     packed = partial(by_token, packing.pack, packing.place.shape)
     args = tuple(map(packed, args))
@@ -108,7 +108,7 @@ def _run_packed(
     return with_hidden(output, packing.unpack(hidden_of(output)))
 
 
-def _needs_every_token(block: nn.Module) -> bool:
+def needs_every_token(block: nn.Module) -> bool:
     """In training, dropout sets equal tokens apart and checkpointing runs the block again later. An estimator may
     perturb each row in its own way."""
     is_perturbed = any(isinstance(part, QuantLinear) and part.override for part in block.modules())

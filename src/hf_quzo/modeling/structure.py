@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -54,6 +55,11 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     finally:
         del own[name]
         own.update(previous)
+
+
+def present_autocast(device: torch.device) -> torch.autocast:
+    """With which a part of this pass can be run again later."""
+    return torch.autocast(device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type))
 
 
 def plain_name(name: str) -> str:

@@ -1,5 +1,6 @@
 """A plain linear head, a few of its rows at a time: the logits of the whole vocabulary never exist."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from hf_quzo.quant.matmul import BLOCK, activation_levels, compute_dtype
 LOGITS_IN_A_TILE = 2**19
 DEVICE_FACTOR = 32  # how much larger a tile is on an accelerator
 NEGLIGIBLE = 3e-4  # a token that is less likely at every position enters the gradient through its tile's mean
+ROWS_IN_A_MEAN = 256
 
 
 def is_divisible(projection: Any, device: torch.device) -> bool:
@@ -67,6 +69,17 @@ def _on_integer_kernels(projection: nn.Linear, hidden: Tensor) -> Callable[[slic
     return logits
 
 
+def _add_weighted_rows(total: Tensor, projection: Any, start: int, probs: Tensor, mass: Tensor) -> None:
+    """Adds Σ p·W over the tile that begins at `start`, and reads only the rows of W that matter."""
+    likely = ((probs / mass).amax(0) > NEGLIGIBLE).nonzero()[:, 0]
+    likely_probs = probs.index_select(1, likely)
+    if len(likely):
+        total.addmm_(likely_probs, weights_of(projection, start + likely).float())
+    count = probs.shape[1]
+    spaced = torch.arange(start, start + count, math.ceil(count / ROWS_IN_A_MEAN), device=probs.device)
+    total.addr_(probs.sum(1) - likely_probs.sum(1), weights_of(projection, spaced).float().mean(0))
+
+
 @torch.no_grad()
 def tiled_log_probs(
     projection: Any, hidden: Tensor, targets: Tensor, gradient: bool, statistics: bool, rounded: bool = False
@@ -107,7 +120,7 @@ def tiled_log_probs(
         previous_max = max_logit
         max_logit = max_logit.maximum(logits.amax(1, keepdim=True))
         rescale = (previous_max - max_logit).exp_()
-        probs = (logits - max_logit).exp_()
+        probs = (logits - max_logit if statistics else logits.sub_(max_logit)).exp_()
         tile_mass = probs.sum(1, keepdim=True)
         mass = mass * rescale + tile_mass
         if statistics:
@@ -115,12 +128,8 @@ def tiled_log_probs(
             squares = squares * rescale**2 + probs.square().sum(1, keepdim=True)
             logit_sum += logits.sum(1, keepdim=True)
         if weighted_rows is not None:
-            likely = ((probs / mass).amax(0) > NEGLIGIBLE).nonzero()[:, 0]
-            probs = probs.index_select(1, likely)
-            weights = weights_of(projection, tile).float()
             weighted_rows.mul_(rescale)
-            weighted_rows.addmm_(probs, weights[likely])
-            weighted_rows.addr_(tile_mass[:, 0] - probs.sum(1), weights.mean(0))
+            _add_weighted_rows(weighted_rows, projection, start, probs, mass)
 
     normaliser = max_logit + mass.log()
     log_probs = (target_logit - normaliser)[:, 0]

@@ -1,7 +1,8 @@
 """The conditions under which a training loss is computed."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
 from hf_quzo.modeling.log_probs import token_log_probs
-from hf_quzo.modeling.rows import row_sums
+from hf_quzo.modeling.rows import right_padded_rows, row_groups, row_sums
 from hf_quzo.modeling.structure import body_of, has_prompt, without_peft
 
 IGNORED = -100
@@ -80,3 +81,22 @@ def lm_row_losses(model: Any, inputs: Mapping[str, Any], targets: Tensor, count:
     if count is None:
         count = len(rows)
     return totals / torch.as_tensor(count).to(totals.device)
+
+
+def lm_partial_losses(
+    model: Any, inputs: Mapping[str, Any], targets: Tensor, count: Tensor | int | None
+) -> list[Callable[[], Tensor]]:
+    """Losses that add up to `sparse_lm_loss`, each on a group of rows. A small batch has none."""
+    rows = right_padded_rows(inputs)
+    groups = row_groups(rows, model) if rows else []
+    if rows is None or len(groups) < 2:
+        return []
+    if count is None:
+        count = int((targets != IGNORED).sum())
+
+    def loss_on(group: list[int]) -> Tensor:
+        length = max(len(rows[index]) for index in group)
+        tokens = {name: inputs[name].expand(targets.shape)[group, :length] for name in inputs.keys() & _TOKEN_INPUTS}
+        return lm_row_losses(model, tokens, targets[group, :length], count).sum()
+
+    return [partial(loss_on, group) for group in groups if (targets[group] != IGNORED).any()]

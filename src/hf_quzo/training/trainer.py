@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import os
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
@@ -17,11 +19,12 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import Estimator, Loss, Measured, Measurement, Step
 from hf_quzo.estimators.base import BatchLoss
 from hf_quzo.estimators.factors.estimator import FactorEstimator
+from hf_quzo.modeling.lower_states import LowerStates
 from hf_quzo.training import replicas
-from hf_quzo.training.anchors import Anchors, Row, can_hold, is_chat_model, rows_of
+from hf_quzo.training.anchors import Anchors, Row, anchor_rows, can_hold, is_chat_model, rows_of
 from hf_quzo.training.choice import choose
 from hf_quzo.training.config import DEFAULT_ANCHOR_WEIGHT, HOLD_THEN_DECAY, SHARDING_REMEDY, QuZOConfig
-from hf_quzo.training.losses import IGNORED, lm_row_losses, lm_targets, measuring, sparse_lm_loss
+from hf_quzo.training.losses import IGNORED, lm_partial_losses, lm_row_losses, lm_targets, measuring, sparse_lm_loss
 from hf_quzo.training.optimizer import QuZOOptimizer
 from hf_quzo.training.preparation import prepare_model, tokenizer_for
 from hf_quzo.training.reward_funcs import RewardFunc
@@ -121,6 +124,7 @@ class QuZOTrainer(SavingTrainer):
         self._resumed_estimator = ""
         self._is_chosen = False
         self._choosing_seconds = 0.0
+        self._lower_states = LowerStates(self.model)
         self.estimator = choose(self.model, args, self._train_rows, None)
         if args.estimator != "auto" or self._has_stock_loss:
             self._check_learning_rate()
@@ -157,17 +161,17 @@ class QuZOTrainer(SavingTrainer):
         return self.estimator
 
     def _first_losses(self) -> Iterator[tuple[Loss, Step]]:
-        for index, (micro_batches, count) in enumerate(self._first_steps()):
+        for index, (micro_batches, count) in enumerate(self._first_steps(_MOST_TRIALS)):
             step = self._step(index, 0, len(micro_batches))
             yield self._objective_at(step, self.model, micro_batches[0], count), step
 
-    def _first_steps(self) -> Generator[tuple[list[dict[str, Any]], Any], None, None]:
+    def _first_steps(self, count: int) -> Generator[tuple[list[dict[str, Any]], Any], None, None]:
         """The micro-batches of each, and their number of labels."""
         loader = self.get_train_dataloader()
         with torch.random.fork_rng(devices=[]):  # the run must draw what it would have drawn
             try:
                 batches = iter(loader)
-                for _ in range(_MOST_TRIALS):
+                for _ in range(count):
                     found = self.get_batch_samples(batches, self.args.gradient_accumulation_steps, self.args.device)
                     if not found[0]:
                         return
@@ -195,18 +199,33 @@ class QuZOTrainer(SavingTrainer):
             examples = self._example_rows()
             if weight is None and not examples:
                 return None
-            return Anchors.written_by(self.model, tokenizer, examples, self.args.seed, self.args.max_steps)
+            rows = anchor_rows(self.model, tokenizer, examples, self.args.seed, self.args.max_steps)
+        return Anchors(self.model, rows, self._lower_states)
 
     def _example_rows(self) -> list[Row]:
         """Some of the training rows. There are none where it is not known which tokens the loss scores."""
         rows: list[Row] = []
-        with contextlib.closing(self._first_steps()) as steps:
+        with contextlib.closing(self._first_steps(_MOST_TRIALS)) as steps:
             for inputs in (inputs for micro_batches, _ in steps for inputs in micro_batches):
                 scored = self._scored_positions(inputs)
                 if scored is None or len(rows) >= _EXAMPLE_ROWS:
                     break
                 rows += rows_of(inputs, scored)
         return rows
+
+    def _plan_lower_states(self) -> LowerStates:
+        """For a run that reads its rows more than once. With several processes, each meets other rows every epoch."""
+        if self.args.world_size > 1 or not os.access(self.args.output_dir, os.W_OK):
+            return LowerStates(self.model)
+        lower_states = LowerStates(self.model, self.estimator.frozen_blocks, self.args.output_dir)
+        rows_a_step = self._train_batch_size * self.args.gradient_accumulation_steps
+        epoch = math.ceil((self._train_rows or 0) / rows_a_step)
+        is_repeated = self.args.max_steps > epoch if self.args.max_steps > 0 else self.args.num_train_epochs > 1
+        if is_repeated:
+            with contextlib.closing(self._first_steps(epoch)) as steps:
+                batches = (inputs for micro_batches, _ in steps for inputs in micro_batches)
+                lower_states.expect_all(batches)
+        return lower_states
 
     def _check_learning_rate(self) -> None:
         if self.args.learning_rate is not None:
@@ -224,6 +243,7 @@ class QuZOTrainer(SavingTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self.optimizer = None
+        self._lower_states = self._plan_lower_states()
         if self._anchors is None:  # now, before a checkpoint replaces the untuned weights
             self._anchors = self._write_anchors()
         try:
@@ -232,6 +252,7 @@ class QuZOTrainer(SavingTrainer):
         finally:
             self._resumed_estimator = ""
             self._is_chosen = False
+            self._lower_states = LowerStates(self.model)
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
@@ -269,8 +290,9 @@ class QuZOTrainer(SavingTrainer):
         optimizer.seconds += time.perf_counter() - started
         return found["loss"].detach().float().to(self.args.device) * self.args.world_size
 
-    def _measure(self, loss: Loss, step: Step) -> Measurement:
-        with measuring(self.model):
+    def _measure(self, loss: BatchLoss, step: Step) -> Measurement:
+        known = loss.inputs if self.estimator.frozen_blocks else {}  # `auto` may have fallen back on another estimator
+        with measuring(self.model), self._lower_states.recalling(known):
             found = self.estimator.measure(loss, step)
         if isinstance(found, Measured):
             return found
@@ -291,19 +313,21 @@ class QuZOTrainer(SavingTrainer):
     def _objective_at(self, step: Step, model: nn.Module, inputs: dict[str, Any], count: Any) -> BatchLoss:
         if self._rewards is not None:
             return self._rewards.loss(model, inputs["rows"], self.state, step)
-        return self._loss_on(model, self._prepare_inputs(inputs), count, step.num_shards // self.args.world_size)
+        inputs = self._prepare_inputs(inputs)
+        loss = self._loss_on(model, inputs, count, step.num_shards // self.args.world_size)
+        return replace(loss, rows=self._train_batch_size, inputs=inputs)
 
     def _scored_positions(self, inputs: dict[str, Any]) -> Tensor | None:
         """The (batch, tokens) mask of the positions whose output enters the loss, if it is known without a pass."""
         targets = lm_targets(self.model, inputs) if self._has_stock_loss else None
         return None if targets is None else targets != IGNORED
 
-    def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any, parts: int) -> BatchLoss:
-        """One of a step's `parts` micro-batches, as a function that gives its part of the loss at every call."""
+    def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any, shards: int) -> BatchLoss:
+        """One of a step's `shards` micro-batches, as a function that gives its part of the loss at every call."""
         scaled = getattr(self, "loss_is_scaled_for_ga", None)
         if scaled is None:
             scaled = (self.model_accepts_loss_kwargs and count is not None) or self.compute_loss_func is not None
-        divisor = self.args.world_size * (1 if scaled else parts)
+        divisor = self.args.world_size * (1 if scaled else shards)
 
         targets = lm_targets(model, inputs) if self._has_stock_loss else None
         if targets is not None:
@@ -312,7 +336,8 @@ class QuZOTrainer(SavingTrainer):
             def by_row() -> Tensor:
                 return lm_row_losses(model, inputs, targets, count if scaled else None) / divisor
 
-            return BatchLoss(lambda: by_row().sum(), targets != IGNORED, by_row)
+            parts = lm_partial_losses(model, inputs, targets, count if scaled else None)
+            return BatchLoss(lambda: by_row().sum(), targets != IGNORED, by_row, parts=_divided(parts, divisor))
 
         def loss() -> Tensor:
             # Dropout is off, but a loss may sample. Each call then draws the same numbers.
@@ -322,7 +347,13 @@ class QuZOTrainer(SavingTrainer):
             return torch.as_tensor(result).float().mean() / divisor
 
         rows = self._row_losses(model, inputs)
-        return BatchLoss(loss, self._scored_positions(inputs), None if rows is None else lambda: rows() / divisor)
+        divided_rows = None if rows is None else lambda: rows() / divisor
+        parts = _divided(self._partial_losses(model, inputs, count), divisor)
+        return BatchLoss(loss, self._scored_positions(inputs), divided_rows, parts=parts)
+
+    def _partial_losses(self, model: nn.Module, inputs: dict[str, Any], count: Any) -> list[Loss]:
+        """For a subclass that can give what its `compute_loss` does as a sum, with a pass for each group of rows."""
+        return []
 
     def _row_losses(self, model: nn.Module, inputs: dict[str, Any]) -> Loss | None:
         """For a subclass that can give what its `compute_loss` does in parts, one for each row."""
@@ -394,6 +425,10 @@ class QuZOTrainer(SavingTrainer):
         assert self._optimizer is not None
         self._optimizer.finish(self.model)
         replicas.check_alike(self.model, "after training. Use machines of one kind")
+
+
+def _divided(losses: list[Loss], divisor: int) -> list[Loss]:
+    return [functools.partial(lambda loss: loss() / divisor, loss) for loss in losses]
 
 
 class _AtTheEnd(TrainerCallback):

@@ -5,8 +5,9 @@ import math
 import torch
 
 from hf_quzo.estimators.factors.gradients import Gradients
+from hf_quzo.estimators.factors.samples import OUTLIERS
 from hf_quzo.estimators.factors.state import FactorState
-from hf_quzo.estimators.factors.whitening import OUTLIERS, Whitener, principal_components
+from hf_quzo.estimators.factors.whitening import Whitener, principal_components
 from hf_quzo.estimators.targets import Target
 
 
@@ -29,7 +30,7 @@ def _add_inputs(state: FactorState, name: str, shards: list[Gradients], componen
     trace = sum(float(part[OUTLIERS:].square().sum()) for part in parts)
     state.input_traces[name] = state.input_traces.get(name, 0.0) * earlier / total + trace
     if earlier:
-        parts.append(state.input_components[name].to(parts[0]) * math.sqrt(earlier / total))
+        parts.insert(0, state.input_components[name].to(parts[0]) * math.sqrt(earlier / total))
     state.input_components[name] = principal_components(torch.cat(parts), components).bfloat16()
     state.input_weights[name] = total
 

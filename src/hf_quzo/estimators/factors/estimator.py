@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import BatchLoss, Estimator, Loss, Settings, Step, Unsupported
@@ -15,6 +15,7 @@ from hf_quzo.estimators.factors.config import ProbeConfig
 from hf_quzo.estimators.factors.covariance import add_samples, whitener_of
 from hf_quzo.estimators.factors.gradients import GradientCollector, Gradients
 from hf_quzo.estimators.factors.passes import Trace, trace_loss
+from hf_quzo.estimators.factors.samples import InputSampler
 from hf_quzo.estimators.factors.scale import limit_scale
 from hf_quzo.estimators.factors.state import FactorState
 from hf_quzo.estimators.factors.tuned_layers import factor_targets, head_targets
@@ -40,7 +41,6 @@ class FactorEstimator(Estimator):
     state: FactorState
     state_class = FactorState
     gradients_class = Gradients
-    keeps_block_inputs = False
 
     def __init__(self, config: ProbeConfig | None = None) -> None:
         self._given = config
@@ -48,6 +48,7 @@ class FactorEstimator(Estimator):
     def attach(self, model: nn.Module, settings: Settings) -> None:
         super().attach(model, settings)
         self.state = self.state_class()
+        self.frozen_blocks = self.lowest_block
         self._checked_inputs = 0
 
     def find_targets(self, model: nn.Module) -> list[Target]:
@@ -95,22 +96,35 @@ class FactorEstimator(Estimator):
     def adopt(self, state: dict[str, Any]) -> None:
         self.state = self.state_class(**state)
         self._set_subspaces()
+        self._set_rounding_inputs()
 
     def measure(self, loss: Loss, step: Step) -> Gradients:
+        batch = loss if isinstance(loss, BatchLoss) else BatchLoss(loss)
         is_due = self.state.steps & (self.state.steps - 1) == 0  # at steps 0, 1, 2, 4, 8 and so on
         tokens = math.ceil(SAMPLED_INPUTS / step.num_shards) if is_due else 0
-        weight = loss.input_weight if isinstance(loss, BatchLoss) else 1.0
-        found = self.gradients_class(torch.zeros(()), input_weight=weight / step.num_shards)
-        collector = GradientCollector(found, tokens, step.stream("inputs", step.shard))
+        sampler = InputSampler(tokens, step.stream("inputs", step.shard))
+        found = self.gradients_class(torch.zeros(()), batch.rows, input_weight=batch.input_weight / step.num_shards)
+        for part in batch.parts or [loss]:
+            self._measure_part(part, GradientCollector(found, sampler), step)
+        found.inputs = sampler.samples()
+        found.input_names = sampler.input_names
+        found.output_sizes = sampler.output_sizes
+        return found
+
+    def _measure_part(self, loss: Loss, collector: GradientCollector, step: Step) -> None:
+        def sampled_loss() -> Tensor:
+            with collector.sampler.watching([*self.layers, *self._heads]):
+                return loss()
+
         with collector.watching(self._heads):
-            trace = trace_loss(loss, self.blocks, self.lowest_block, self.keeps_block_inputs)
-        found.loss = trace.loss
-        found.rows = len(trace.at_output) if weight == 1 else 0
-        found.loss_tokens = int(trace.at_output.any(2).sum())
-        if trace.loss.isfinite() and found.loss_tokens:
+            trace = trace_loss(sampled_loss, self.blocks, self.lowest_block)
+        loss_tokens = int(trace.at_output.any(2).sum())
+        found = collector.found
+        found.loss = found.loss + trace.loss
+        found.loss_tokens += loss_tokens
+        if trace.loss.isfinite() and loss_tokens:
             with torch.enable_grad(), collector.watching(self.layers):
                 self.propagate(trace, found, step)
-        return found
 
     @abstractmethod
     def propagate(self, trace: Trace, found: Any, step: Step) -> None:
@@ -126,14 +140,17 @@ class FactorEstimator(Estimator):
             if whiten := whitener_of(self.state, target, self.config.damping):
                 shape = target.factors()[1].shape
                 signs = Stream(self.settings.seed, "factor", target.name, device=target.device).signs(shape)
-                components = self.state.input_components[self.state.input_names[target.name]]
-                target.set_subspace(whiten(signs * (FIRST_RIGHT_LENGTH / math.sqrt(shape[1]))), components)
+                target.set_subspace(whiten(signs * (FIRST_RIGHT_LENGTH / math.sqrt(shape[1]))))
+
+    def _set_rounding_inputs(self) -> None:
+        for target in self.layers:
+            target.rounding_inputs = self.state.input_components.get(self.state.input_names.get(target.name, ""))
 
     def updates(self, measurements: list[Any], step: Step, learning_rate: float) -> Iterator[tuple[Target, Change]]:
         if not any(found.right for found in measurements):
             return
         self.observe(measurements)
+        if any(found.inputs for found in measurements):
+            self._set_rounding_inputs()
         limit_scale(self.state, measurements, self.settings.train_rows)
         yield from FactorUpdate(self.state, self.config, measurements, learning_rate).changes(self.layers, self._heads)
-        if any(found.inputs for found in measurements):
-            self._set_subspaces()  # for the rounding, which wants the latest components

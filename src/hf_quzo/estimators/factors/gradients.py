@@ -1,8 +1,7 @@
 """From the gradient at a layer's output to those of its factors."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.estimators.base import Measured
-from hf_quzo.estimators.factors.whitening import sample_inputs
+from hf_quzo.estimators.factors.samples import InputSampler
 from hf_quzo.estimators.targets import FactorTarget, Target
-from hf_quzo.quant.randomness import Stream
 
 
 @dataclass
@@ -30,14 +28,11 @@ class Gradients(Measured):
 
 
 class GradientCollector:
-    """Adds to `found` whatever gradient reaches a target's layer, and samples `tokens` of its inputs."""
+    """Adds to `found` whatever gradient reaches a target's layer. A `sampler` is shown the inputs that it reaches."""
 
-    def __init__(self, found: Gradients, tokens: int, stream: Stream) -> None:
+    def __init__(self, found: Gradients, sampler: InputSampler) -> None:
         self.found = found
-        self._tokens = tokens
-        self._stream = stream
-        self._latest_input: Callable[[], Tensor | None] = lambda: None
-        self._latest_name = ""
+        self.sampler = sampler
 
     @contextlib.contextmanager
     def watching(self, targets: Iterable[Target]) -> Iterator[None]:
@@ -49,20 +44,10 @@ class GradientCollector:
     def _watch(self, target: Target, _layer: nn.Module, arguments: tuple[Tensor], output: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return output
-        if self._tokens and output.numel():
-            self._describe(target, arguments[0], output.detach())
         if not output.requires_grad:  # a sum and not a leaf, since the model may go on to edit it in place
             output = output + output.new_zeros((), requires_grad=True)
         output.register_hook(partial(self._add_gradients, target, arguments[0].detach().flatten(0, -2)))
         return output
-
-    def _describe(self, target: Target, x: Tensor, y: Tensor) -> None:
-        if self._latest_input() is not x:
-            self._latest_input = weakref.ref(x)
-            self._latest_name = target.name
-        self.found.input_names[target.name] = self._latest_name
-        lengths = torch.linalg.vector_norm(y, dim=-1, dtype=torch.float32)
-        self.found.output_sizes[target.name] = lengths[lengths > 0].median().nan_to_num() / y.shape[-1] ** 0.5
 
     def _add_gradients(self, target: Target, x: Tensor, gradient: Tensor) -> None:
         gradient = gradient.flatten(0, -2).float()
@@ -70,10 +55,11 @@ class GradientCollector:
         reached = lengths != 0
         if not reached.any():
             return
-        if self.found.input_names.get(target.name) == target.name:
-            self.found.inputs[target.name] = sample_inputs(x, lengths, self._tokens, self._stream)
-        x = x[reached].float()
-        gradient = gradient[reached]
+        if not reached.all():
+            x = x[reached]
+            gradient = gradient[reached]
+        x = x.float()
+        self.sampler.add_reached(target, x, lengths[reached])
         if isinstance(target, FactorTarget):
             left, right = target.factors()
             _add(self.found.left, target.name, gradient.T @ (x @ right.T))
@@ -85,7 +71,7 @@ class GradientCollector:
 
 
 def _add(totals: dict[str, Tensor], name: str, value: Tensor) -> None:
-    totals[name] = totals[name] + value if name in totals else value
+    totals[name] = value.add_(totals[name]) if name in totals else value
 
 
 def total_gradient(shards: list[dict[str, Tensor]], target: Target) -> Tensor | None:

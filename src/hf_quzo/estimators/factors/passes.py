@@ -12,7 +12,8 @@ from transformers import Cache
 
 from hf_quzo.estimators.base import Loss, Unsupported
 from hf_quzo.modeling.blocks import hidden_of, token_mixers, with_hidden, wrapping
-from hf_quzo.modeling.structure import replaced
+from hf_quzo.modeling.mlps import recomputing_mlp
+from hf_quzo.modeling.structure import present_autocast, replaced
 
 
 @dataclass
@@ -38,13 +39,13 @@ class Trace:
     """What a pass leaves behind. Lists go from the lowest tuned block up, and gradients are (batch, tokens, width)."""
 
     calls: list[BlockCall] = field(default_factory=list)
-    inputs: list[Tensor] = field(default_factory=list)  # of the lowest block, or of all of them
+    inputs: list[Tensor] = field(default_factory=list)  # of each block. Those above the lowest are in half precision.
     loss: Tensor = field(init=False)
     at_output: Tensor = field(init=False)  # the loss's gradient at the last block's output
     below_last_mlp: Tensor = field(init=False)  # the same in the residual stream, before the last MLP
 
 
-def trace_loss(loss: Loss, blocks: nn.ModuleList, lowest: int, keep_inputs: bool) -> Trace:
+def trace_loss(loss: Loss, blocks: nn.ModuleList, lowest: int) -> Trace:
     """Passes under `no_grad`, such as a reference model's, are left alone."""
     trace = Trace()
     leaves: list[Tensor] = []
@@ -60,7 +61,7 @@ def trace_loss(loss: Loss, blocks: nn.ModuleList, lowest: int, keep_inputs: bool
             trace.calls.append(_block_call(blocks[index], forward, hidden.device, args, kwargs))
         if index == lowest:
             trace.inputs.append(hidden.detach())
-        elif index > lowest and keep_inputs:
+        elif index > lowest:
             trace.inputs.append(hidden.detach().to(_compact(hidden.dtype)))
         if index < len(blocks) - 1:
             with torch.no_grad():
@@ -96,18 +97,15 @@ def _block_call(
     def without_cache(value: Any) -> Any:
         return None if isinstance(value, Cache) else value
 
-    autocast = torch.autocast(
-        device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-    )
     named = {name: without_cache(value) for name, value in kwargs.items()}
-    return BlockCall(block, forward, tuple(map(without_cache, args)), named, autocast)
+    return BlockCall(block, forward, tuple(map(without_cache, args)), named, present_autocast(device))
 
 
 def _run_last_block(block: nn.Module, forward: Callable[[Tensor], Any], hidden: Tensor) -> tuple[Any, list[Tensor]]:
     """Returns its output, and the tensors at which to take the gradients below its MLP and above it."""
     mixers = token_mixers(block)
     below = hidden.detach().requires_grad_(bool(mixers))  # without a known mixer, nothing tells its sublayers apart
-    with _without_gradients(mixers):
+    with _without_gradients(mixers), recomputing_mlp(block):
         output = forward(below)
     above = hidden_of(output).requires_grad_()
     return with_hidden(output, above.clone()), [below if mixers else above, above]

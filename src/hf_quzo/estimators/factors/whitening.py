@@ -7,34 +7,25 @@ tokens alike, so they are damped, and the change is made in the directions that 
 import torch
 from torch import Tensor, nn
 
-from hf_quzo.quant.randomness import Stream
 from hf_quzo.quant.solves import for_solving
 
-LONGEST_INPUT = 2.0  # times the median length. A few tokens, such as each row's first, are far longer than the rest.
-OUTLIERS = 2  # the longest inputs, which lead each sample unclipped, so that a change spares them
 TINY = 1e-30
-
-
-def sample_inputs(x: Tensor, gradient_lengths: Tensor, count: int, stream: Stream) -> Tensor:
-    """The outliers, and then rows S whose SᵀS is a covariance: half of the hardest tokens, and half of all."""
-    hardest = gradient_lengths.topk(min(count // 2 + 1, int(gradient_lengths.count_nonzero()))).indices
-    others = stream.permutation(len(x))[: count // 2 + 1].to(x.device)
-    longest = torch.linalg.vector_norm(x, dim=1).nan_to_num(0, 0, 0).topk(min(OUTLIERS, len(x))).indices
-    outliers = x[longest].float().nan_to_num(0, 0, 0) / (2 * len(others)) ** 0.5
-    return torch.cat([outliers, _weighted(x[hardest]), _weighted(x[others])]).bfloat16()
-
-
-def _weighted(x: Tensor) -> Tensor:
-    x = x.float().nan_to_num(0, 0, 0)  # padding may hold anything
-    lengths = x.norm(dim=1, keepdim=True)
-    clipping = (LONGEST_INPUT * lengths.median() / (lengths + TINY)).clamp(max=1)
-    return x * clipping / (2 * len(x)) ** 0.5
+ITERATIONS = 2
 
 
 def principal_components(rows: Tensor, count: int) -> Tensor:
-    """The strongest `count` eigenvectors of rowsᵀ·rows, each as long as the root of its eigenvalue."""
-    vectors = torch.linalg.eigh(for_solving(rows @ rows.T).double()).eigenvectors
-    return vectors[:, -count:].T.float().to(rows.device) @ rows
+    """About the strongest `count` eigenvectors of rowsᵀ·rows, each as long as the root of its eigenvalue.
+
+    They are found by subspace iteration from the first rows, so those should be the components as last known.
+    """
+    if len(rows) > count:
+        spanning = rows[:count]
+        for _ in range(ITERATIONS):
+            basis = torch.linalg.qr(for_solving(rows @ nn.functional.normalize(spanning, eps=TINY).T).double()).Q
+            spanning = basis.T.float().to(rows.device) @ rows
+        rows = spanning
+    precise = for_solving(rows).double()
+    return torch.linalg.eigh(precise @ precise.T).eigenvectors.T.float().to(rows.device) @ rows
 
 
 class Whitener:

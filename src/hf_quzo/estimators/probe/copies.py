@@ -12,13 +12,12 @@ from torch import Tensor, nn
 
 from hf_quzo.estimators.base import Unsupported
 from hf_quzo.estimators.factors.passes import BlockCall
+from hf_quzo.estimators.factors.whitening import TINY
 from hf_quzo.estimators.probe.context import Context, FixedMixing, SharedKeys
 from hf_quzo.modeling.blocks import residual_writers, shareable_attention, token_mixers
 from hf_quzo.modeling.packing import unpacked
 from hf_quzo.quant.linear import QuantLinear, quantized_layers, skipping_padding
 from hf_quzo.quant.randomness import Stream
-
-TINY = 1e-30
 
 
 class Copies:

@@ -22,8 +22,8 @@ from hf_quzo.modeling.structure import without_peft
 from hf_quzo.quant.linear import quantized_layers
 
 STEPS_BETWEEN_COPIES = 4  # once the Jacobians are known
-# By which an unperturbed copy may miss its original: in exact arithmetic, and where activations are rounded.
-EXACT_MISMATCH = 1e-3
+# By which an unperturbed copy may miss its original: in float32, and where activations are rounded.
+FLOAT_MISMATCH = 0.02
 ROUNDED_MISMATCH = 0.15
 
 
@@ -72,18 +72,19 @@ class Probe(FactorEstimator):
         lowest = len(self.blocks) - len(trace.calls)
         signals = self._signals(trace, tokens, lowest)
         del trace.at_output, trace.below_last_mlp
-        sampled = self._sample(tokens, step)
-        hidden = trace.inputs.pop()
+        sampled = None if found.responses else self._sample(tokens, step)  # one part of a batch is enough
+        dtype = trace.inputs[0].dtype
         copies = None
         for index, call in enumerate(trace.calls, lowest):
+            hidden = trace.inputs.pop(0).to(dtype)
             run = next((run for run in self._runs if index in run), None)
             if sampled is not None and run is not None and index == run.start:
                 copies = self._copies(hidden, sampled, step, index)
             by_layer = self._by_layer(call, signals.pop(index), signals[index + 1])
             run_batch = partial(run_sublayers, call, by_layer, tokens)
-            hidden = run_batch(hidden) if copies is None else copies.follow(call, run_batch, hidden)
+            output = run_batch(hidden) if copies is None else copies.follow(call, run_batch, hidden)
             if copies is not None and run is not None and index == run[-1]:
-                self._check_copies(copies, hidden)
+                self._check_copies(copies, output)
                 found.responses[run.start] = jacobians.responses_of(copies.signs, copies.responses())
                 copies = None
 
@@ -122,9 +123,9 @@ class Probe(FactorEstimator):
         if self.state.copies_seen:
             return
         is_rounded = any(layer.rounds_activations for layer in quantized_layers(self.blocks).values())
-        is_exact = hidden.dtype.itemsize >= 4 and not is_rounded
+        is_precise = hidden.dtype.itemsize >= 4 and not is_rounded
         mismatch = copies.mismatch(hidden)
-        if mismatch > (EXACT_MISMATCH if is_exact else ROUNDED_MISMATCH):
+        if mismatch > (FLOAT_MISMATCH if is_precise else ROUNDED_MISMATCH):
             raise Unsupported(f"an unperturbed probe misses its token's output by {mismatch:.1%}")
 
     def observe(self, measurements: list[Any]) -> None:

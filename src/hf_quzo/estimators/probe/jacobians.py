@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from hf_quzo.estimators.factors.whitening import TINY
+
 LARGEST_RESPONSE = 1.5  # times the median. A few tokens answer far more strongly, and would make up most of a mean.
 PRIOR = 1.0  # the copies for each unknown that the starting value, the identity, is worth
 MEMORY = 10.0  # the most copies for each unknown that are averaged
 KNOWN_AFTER = 4.0  # copies for each unknown, after which few steps need any
-TINY = 1e-30
 
 
 @dataclass

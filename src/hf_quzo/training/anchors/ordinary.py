@@ -1,10 +1,13 @@
 """The untuned model's own replies to ordinary prompts. The prompts are model-written, and ship with the package."""
 
+import contextlib
 import math
+from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling.log_probs import end_tokens, token_log_probs
@@ -37,7 +40,10 @@ def can_hold(model: Any, tokenizer: Any, *, is_asked: bool) -> bool:
 @torch.no_grad()
 def is_chat_model(model: Any, tokenizer: Any) -> bool:
     """Whether it ends a greeting as its template does. A base model that has only been given a template does not."""
-    text = tokenizer.apply_chat_template(GREETING, tokenize=False)
+    try:
+        text = tokenizer.apply_chat_template(GREETING, tokenize=False)
+    except TemplateError:  # it was made for some other kind of chat
+        return False
     before, reply, _ = text.rpartition(GREETING[-1]["content"])
     start = len(tokenizer.encode(before + reply, add_special_tokens=False))
     ids = tokenizer.encode(text, add_special_tokens=False)
@@ -51,13 +57,23 @@ def is_chat_model(model: Any, tokenizer: Any) -> bool:
     return float(log_probs.sum()) > math.log(LEAST_END_PROBABILITY)
 
 
+def rendered(tokenizer: Any, chats: Iterable[list[dict[str, str]]]) -> list[list[int]]:
+    """The tokens of each chat as a prompt. Those that the template refuses are left out."""
+    prompts = []
+    for chat in chats:
+        with contextlib.suppress(TemplateError):
+            prompts.append(prompt_tokens(tokenizer, {"prompt": chat}))
+    return prompts
+
+
 def ordinary_prompts(tokenizer: Any, count: int) -> list[list[int]]:
-    chats = ([{"role": "user", "content": text}] for text in shipped_lines("prompts.txt")[:count])
-    return [prompt_tokens(tokenizer, {"prompt": chat}) for chat in chats]
+    return rendered(tokenizer, ([{"role": "user", "content": text}] for text in shipped_lines("prompts.txt")[:count]))
 
 
 def with_replies(model: Any, tokenizer: Any, prompts: list[list[int]]) -> list[Row]:
     """Each prompt with the start of the model's greedy reply."""
+    if not prompts:
+        raise QuZOError("The chat template refuses a plain question, so there are no anchors. Set anchor_weight=0.")
     prompts = sorted(prompts, key=len)
     features_a_row = model.config.get_text_config().hidden_size * (len(prompts[-1]) + REPLY_TOKENS)
     at_once = max(4, FEATURES_AT_ONCE // features_a_row)
