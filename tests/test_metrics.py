@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
-from hf_quzo.tasks import Example, intervals
-from hf_quzo.tasks.metrics import Prediction, compare, score_classes, score_loss
+from hf_quzo.tasks import Example, Generation, intervals
+from hf_quzo.tasks.metrics import Prediction, compare, score, score_classes, score_loss
 from hf_quzo.tasks.template import Prompt
 from hf_quzo.tasks.text_match import is_exact, overlap_scores, word_f1
 from hf_quzo.workflow.reports.report import verdict
@@ -31,6 +31,23 @@ def test_a_few_rows_that_all_agree_prove_nothing(golds):
     assert right.metrics["accuracy_interval"][0] < 0.6
     assert right.metrics["macro_f1_interval"][0] < 0.6
     assert intervals.bounded_mean_interval([1.0] * len(golds))[0] < 0.6
+
+
+def test_five_written_answers_are_judged_by_their_loss_but_only_upwards():
+    task = Generation(template="{q}", label_column="a")
+    examples = [task.example({"q": "When?", "a": "in 1987"})] * 5
+
+    def scores(right, loss):
+        answers = ["in 1987" if n < right else "in 1999" for n in range(5)]
+        return score(task, examples, [Prediction(text, token_losses=[loss + n / 9]) for n, text in enumerate(answers)])
+
+    def judged(after):
+        comparison = compare(scores(1, loss=2.0), after)
+        return comparison["metric"], comparison["verdict"]
+
+    assert judged(scores(3, loss=0.5)) == ("loss", "better")
+    assert judged(scores(0, loss=0.5)) == ("f1", "unclear")
+    assert judged(scores(3, loss=4.0)) == ("f1", "unclear")
 
 
 def test_one_row_gives_a_loss_no_interval():

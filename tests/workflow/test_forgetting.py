@@ -8,9 +8,9 @@ from tiny import save_tiny, tiny_model, tiny_tokenizer
 from hf_quzo import workflow
 from hf_quzo.tasks.metrics import Prediction, score_loss
 from hf_quzo.workflow.reports.plot import draw_run
-from hf_quzo.workflow.run.best_state import Standing
 from hf_quzo.workflow.run.forgetting import OrdinaryReplies, ReplyPair, encode_prompts
 from hf_quzo.workflow.run.ordinary_prompts import PROMPTS
+from hf_quzo.workflow.run.standings import Standing
 
 CHATS = [
     {"messages": [{"role": "user", "content": f"Who runs shop {n}?"}, {"role": "assistant", "content": "Ines"}]}
@@ -38,16 +38,18 @@ def test_an_answer_is_kept_if_it_stays_right_or_else_alike(before, after, is_kep
 @torch.no_grad()
 def test_the_divergence_is_that_along_the_untuned_replies(monkeypatch):
     monkeypatch.setattr("hf_quzo.workflow.run.forgetting._TOP_TOKENS", 1_000)
+    monkeypatch.setattr("hf_quzo.modeling.batch_sizes.CPU_TOKENS", 200)
     untuned = tiny_model()
     other = tiny_model(seed=1)
     prompts = dict(list(encode_prompts(tiny_tokenizer(), 512).items())[:3])
-    ordinary = OrdinaryReplies(untuned, tiny_tokenizer(), prompts, 2, lambda _: None)
+    ordinary = OrdinaryReplies(untuned, tiny_tokenizer(), prompts, lambda _: None)
     expected = []
     for ids in prompts.values():
         whole = untuned.generate(torch.tensor([ids]), max_new_tokens=32, do_sample=False)
         old, new = (model(whole).logits[0, len(ids) - 1 : -1].log_softmax(1) for model in (untuned, other))
         expected.append(float((old.exp() * (old - new)).sum(1).mean()))
     assert ordinary.divergences(other) == pytest.approx(expected, rel=1e-3)
+    assert ordinary.divergences(other, 2) == pytest.approx(expected[::2], rel=1e-3)
     figures = ordinary.compare(untuned, lambda _: None)[0]
     assert (figures["answers_kept"], figures["divergence"]) == (1, pytest.approx(0, abs=1e-6))
 

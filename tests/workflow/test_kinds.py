@@ -192,7 +192,7 @@ def test_a_chat_model_is_held_in_place_unless_it_becomes_a_classifier(task, is_h
 def test_a_short_run_encodes_and_scores_only_a_sample_of_many_rows(tuned):
     rows = [{"prompt": f"{n}", "completion": f"{n + 1}"} for n in range(20_000)]
     data = workflow.train(tuned / "base", rows, max_steps=30, dry_run=True, quiet=True)["data"]
-    assert (data["train_rows"], data["unread_rows"], data["held_out_rows"]) == (2_000, 16_000, 480)
+    assert (data["train_rows"], data["unread_rows"], data["held_out_rows"]) == (2_000, 16_000, 100)
 
 
 def test_dpo_takes_baselines_of_only_the_pairs_that_it_reads(tuned, tmp_path, monkeypatch):

@@ -47,6 +47,7 @@ class Scores:
     main: str  # the metric by which two models are compared
     by_row: list[Any]  # its value for each row; for macro F1, the row's class and the answer
     answers: Sequence[str] = ()  # those that were generated
+    loss_by_row: Sequence[float] = ()  # where the main metric is of those answers
 
 
 def score(task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
@@ -72,10 +73,23 @@ def score(task: Task, examples: Sequence[Example], predictions: Sequence[Predict
 
 
 def compare(before: Scores, after: Scores) -> dict[str, Any]:
-    """The change in the main metric over the same rows, and whether it is more than chance."""
-    name = after.main
-    change = after.metrics[name] - before.metrics[name]
-    interval = _change_interval(name, change, before.by_row, after.by_row)
+    """The change in the main metric over the same rows, and whether it is more than chance.
+
+    A few written answers cannot show a gain. If they got no worse, the loss at each of their tokens may.
+    """
+    by_main = _compare_by(after.main, before.metrics, after.metrics, before.by_row, after.by_row)
+    if by_main["verdict"] == "unclear" and by_main["change"] >= 0 and before.loss_by_row:
+        by_loss = _compare_by("loss", before.metrics, after.metrics, before.loss_by_row, after.loss_by_row)
+        if by_loss["verdict"] == "better":
+            return by_loss
+    return by_main
+
+
+def _compare_by(
+    name: str, before: dict[str, Any], after: dict[str, Any], old_rows: Sequence[Any], new_rows: Sequence[Any]
+) -> dict[str, Any]:
+    change = after[name] - before[name]
+    interval = _change_interval(name, change, old_rows, new_rows)
     if interval is None or interval[0] <= 0 <= interval[1]:
         verdict = "unclear"
     elif name in LOWER_IS_BETTER:
@@ -91,7 +105,7 @@ def gain(before: Scores, after: Scores) -> float:
     return -change if after.main in LOWER_IS_BETTER else change
 
 
-def _change_interval(name: str, change: float, before: list[Any], after: list[Any]) -> list[float] | None:
+def _change_interval(name: str, change: float, before: Sequence[Any], after: Sequence[Any]) -> list[float] | None:
     if name == "macro_f1":
         golds, old = zip(*before, strict=True)
         return intervals.macro_f1_change_interval(change, golds, old, [answer for _, answer in after])
@@ -142,7 +156,7 @@ def _score_texts(examples: Sequence[Example], predictions: Sequence[Prediction])
     by_loss = score_loss(predictions)
     metrics |= by_loss.metrics
     if is_short and not is_json:
-        return Scores(metrics, "f1", overlap, answers)
+        return Scores(metrics, "f1", overlap, answers, by_loss.by_row)
     return Scores(metrics, "loss", by_loss.by_row, answers)  # a long answer can be right in other words
 
 

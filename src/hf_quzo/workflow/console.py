@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -36,14 +37,23 @@ class Console:
 
 
 @contextmanager
-def without_library_bars() -> Iterator[None]:
-    """transformers draws a bar for every load and save, which would break ours up. Downloads keep theirs."""
+def without_library_noise() -> Iterator[None]:
+    """transformers draws a bar for every load and save, which would break ours up. Downloads keep theirs.
+
+    Its Trainer also warns when it copies the tokenizer's special tokens into the config, which asks nothing of a user.
+    """
     from transformers.utils import logging
 
+    def is_news(record: Any) -> bool:
+        return "PAD/BOS/EOS" not in record.getMessage()
+
     previous = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+    logger = logging.get_logger("transformers.trainer_utils")
+    logger.addFilter(is_news)
     try:
         yield
     finally:
+        logger.removeFilter(is_news)
         logging.set_tqdm_hook(previous)
 
 

@@ -101,6 +101,10 @@ class CompletionScorer(RowScorer):
         """By the loss, since writing takes a pass for each token."""
         return score_loss(self._in_batches(self._losses_alone, model, rows, batch_size))
 
+    def new_tokens(self, rows: list[Encoded]) -> int:
+        are_pairs = all(row.rival for row in rows)  # which are scored as they stand
+        return 0 if are_pairs else self.max_new_tokens
+
     def stream(self, model: Any, row: Encoded, streamer: Any, **options: Any) -> str:
         """The answer to one row, which one of transformers' streamers also gets piece by piece."""
         return self._generate(model, [row], streamer=streamer, **options)[0]

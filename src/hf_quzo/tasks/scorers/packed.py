@@ -36,6 +36,9 @@ class PackedScorer(CompletionScorer):
             owners += [example] * (len(ids) - len(owners))
         return text_rows(ids, owners, self.encoder.max_length), Counter()
 
+    def new_tokens(self, rows: list[Encoded]) -> int:
+        return 0 if all(row.answers for row in rows) else self.max_new_tokens
+
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
         if not rows[0].answers:
             return super()._predict_batch(model, rows)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from hf_quzo.modeling.batch_sizes import batches_within, tokens_at_once
 from hf_quzo.tasks.metrics import Prediction, Scores, score
 from hf_quzo.tasks.scorers.encoding import Context, Encoder, Sequence
 from hf_quzo.tasks.task import Example, Task, UnusableRow
 
 Batch = dict[str, Tensor]
 
-_USUAL_LENGTH = 1024  # longer rows are scored fewer at a time
 _MODEL_INPUTS = ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask")
 
 
@@ -34,6 +34,11 @@ class Encoded:
     def length(self) -> int:
         own = len(self.context.before) + len(self.context.after) + max(map(len, self.answers), default=0)
         return max(own, len(self.sequence.input_ids) if self.sequence else 0, self.rival.length if self.rival else 0)
+
+    @property
+    def sequences(self) -> int:
+        """That the model reads to score it."""
+        return 2 if self.rival else max(len(self.answers), 1)
 
 
 class Scorer(ABC):
@@ -98,7 +103,11 @@ class Scorer(ABC):
         self, model: Any, rows: list[Encoded], batch_size: int = 16, advance: Callable[[int], Any] | None = None
     ) -> list[Prediction]:
         """A prediction for each row, in their order. `advance` is told how many rows each batch finished."""
-        return self._in_batches(self._predict_batch, model, rows, batch_size, advance)
+        return self._in_batches(self._predict_batch, model, rows, batch_size, advance, self.new_tokens(rows))
+
+    def new_tokens(self, rows: list[Encoded]) -> int:
+        """The most that `predict` writes for one of these rows."""
+        return 0
 
     def score_quickly(self, model: Any, task: Task, rows: list[Encoded], batch_size: int) -> Scores:
         """By what one pass over each batch can show."""
@@ -112,15 +121,17 @@ class Scorer(ABC):
         rows: list[Encoded],
         batch_size: int,
         advance: Callable[[int], Any] | None = None,
+        new_tokens: int = 0,
     ) -> list[Prediction]:
+        def shape_of(index: int) -> tuple[int, int]:
+            row = rows[index]
+            return row.sequences, max(row.length, len(row.context.before) + new_tokens)
+
         model.eval()
         # Rows of like length need little padding. The longest go first, so that a lack of memory shows at once.
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index].context.before))
         predictions: dict[int, Prediction] = {}
-        while len(predictions) < len(rows):
-            start = len(predictions)
-            fitting = batch_size * _USUAL_LENGTH // max(rows[order[start]].length, _USUAL_LENGTH)
-            indices = order[start : start + max(fitting, 1)]
+        for indices in batches_within(order, shape_of, tokens_at_once(model, writes=new_tokens > 0), batch_size):
             predictions.update(zip(indices, answer(model, [rows[i] for i in indices]), strict=True))
             if advance:
                 advance(len(indices))

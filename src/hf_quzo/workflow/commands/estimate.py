@@ -7,6 +7,7 @@ from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console, duration, gibibytes
 from hf_quzo.workflow.files.destinations import check_destination, note_as_ours
 from hf_quzo.workflow.files.job_inputs import read_chat_template, read_job
+from hf_quzo.workflow.files.libraries import import_ahead
 from hf_quzo.workflow.files.opening import model_name, open_config
 
 USUAL_LENGTH = 64  # tokens a row, when there is no data to say
@@ -57,6 +58,7 @@ def estimate(
     if data is not None:
         rows, settings = read_job(data, eval_data, task_file, shots, options)
 
+    import_ahead("hf_quzo.workflow.run.job")
     from hf_quzo.workflow.run.job import Job, make_config
     from hf_quzo.workflow.run.memory import predicted_peak
 

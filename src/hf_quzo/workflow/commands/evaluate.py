@@ -11,6 +11,7 @@ from hf_quzo.tasks.files import Source, write_json
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.files.data import adjusted, only_adjusts, prepare_evaluation, take_task_options
 from hf_quzo.workflow.files.destinations import check_destination, note_as_ours
+from hf_quzo.workflow.files.libraries import import_ahead
 from hf_quzo.workflow.files.opening import choose_batch_size, model_name, open_model, open_tokenizer, saved_task
 from hf_quzo.workflow.reports.preview import describe
 from hf_quzo.workflow.reports.report import report_scores
@@ -64,6 +65,7 @@ def evaluate(
     batch_size = choose_batch_size(model, batch_size)
 
     # Only now, so that a mistake in the data does not wait for torch to load.
+    import_ahead("hf_quzo.modeling.loading")
     from hf_quzo.tasks.scorers import scorer_for
     from hf_quzo.workflow.run.held_out import encode_data, score_model
 

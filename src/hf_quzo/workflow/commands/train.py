@@ -1,7 +1,6 @@
 """`train`: from a data file to a tuned model and its scores."""
 
 import contextlib
-import hashlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,8 +11,8 @@ from hf_quzo.repositories import commit_of
 from hf_quzo.storage import locked
 from hf_quzo.tasks.files import Source
 from hf_quzo.workflow.console import Console
-from hf_quzo.workflow.files.data import Data
 from hf_quzo.workflow.files.job_inputs import read_chat_template, read_job
+from hf_quzo.workflow.files.libraries import import_ahead
 from hf_quzo.workflow.files.opening import model_name, saved_task
 from hf_quzo.workflow.files.output import RunFolder
 from hf_quzo.workflow.reports.preview import describe
@@ -77,6 +76,7 @@ def train(
         rows, settings = read_job(data, eval_data, task_file, shots, options, earlier)
 
         # Only now, so that a mistake in the data does not wait for torch to load.
+        import_ahead("hf_quzo.workflow.run.stages")
         from hf_quzo.workflow.run.job import Job
         from hf_quzo.workflow.run.publishing import push_run
         from hf_quzo.workflow.run.stages import tune
@@ -103,22 +103,9 @@ def _identity(job: "Job", max_minutes: float | None) -> dict[str, Any]:
         "model": job.model,
         "model_files": commit_of(job.model) or model_files_digest(job.model),
         "tokenizer": json_digest([job.tokenizer.get_vocab(), job.tokenizer.chat_template]),
-        "data": _digest(job.data),
+        "data": job.data_digest,
         "peft": job.peft,
         "max_minutes": max_minutes,
         **asdict(job.data.task),
         **settings,
     }
-
-
-def _digest(data: Data) -> str:
-    digest = hashlib.sha256()
-    for passage in data.passages:
-        digest.update(repr(passage).encode())
-    for example in (*data.train, None, *data.held_out):
-        digest.update(repr(example).encode())
-        if example and (hidden := example.chat or example.target):
-            digest.update(repr(hidden).encode())
-        if example and example.chat and example.target:
-            digest.update(repr((example.target, example.target.chat)).encode())
-    return digest.hexdigest()

@@ -1,5 +1,6 @@
 """A run's rows: read, turned into examples, split, and accounted for."""
 
+import hashlib
 from collections import Counter
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -77,6 +78,19 @@ class Data:
         self.dropped += dropped
         self.notes += [f"{table.name}: {note}" for note in table.notes]
         return examples
+
+    def digest(self) -> str:
+        """Of the examples, by which a run knows its data again."""
+        digest = hashlib.sha256()
+        for passage in self.passages:
+            digest.update(repr(passage).encode())
+        for example in (*self.train, None, *self.held_out):
+            digest.update(repr(example).encode())
+            if example and (hidden := example.chat or example.target):
+                digest.update(repr(hidden).encode())
+            if example and example.chat and example.target:
+                digest.update(repr((example.target, example.target.chat)).encode())
+        return digest.hexdigest()
 
     def summary(self) -> dict[str, Any]:
         """For results.json, which may be published, so it quotes no cell."""

@@ -9,7 +9,8 @@ from hf_quzo.gguf_file import TASK_KEY, GGUFFile
 from hf_quzo.repositories import TASK_FILE, explaining, find_gguf, find_optional_file, names_a_gguf
 from hf_quzo.tasks import Task, load_task
 from hf_quzo.tasks.task_file import task_from_json
-from hf_quzo.workflow.console import without_library_bars
+from hf_quzo.workflow.console import without_library_noise
+from hf_quzo.workflow.files.libraries import import_ahead
 from hf_quzo.workflow.files.output import RESULTS_FILE
 
 DEFAULT_BATCH_SIZE = 16
@@ -21,11 +22,12 @@ def model_name(model: str | Path) -> str:
 
 
 def open_model(model: str, *, use_cpu: bool = False, **loading: Any) -> Any:
+    import_ahead("hf_quzo.modeling.loading")
     import torch
 
     from hf_quzo.modeling import load_model
 
-    with explaining(model), without_library_bars():
+    with explaining(model), without_library_noise():
         loaded = load_model(model, **loading)
     return loaded.to("cuda") if torch.cuda.is_available() and not use_cpu else loaded
 

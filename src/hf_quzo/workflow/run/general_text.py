@@ -6,6 +6,7 @@ import torch
 
 from hf_quzo.modeling.log_probs import token_log_probs
 from hf_quzo.tasks.scorers.encoding import Encoder
+from hf_quzo.training.sampling import padded
 
 # Model-written, on subjects far apart.
 PASSAGES = (
@@ -27,10 +28,8 @@ def general_loss(model: Any, encoder: Encoder) -> float | None:
     """Nats a token. None for a model that does not read text from left to right."""
     if encoder.family != "causal":
         return None
-    losses = []
-    for passage in PASSAGES:
-        ids = torch.tensor(encoder.tokenizer.encode(passage)[: getattr(model.config, "max_position_embeddings", None)])
-        positions = torch.arange(len(ids) - 1)
-        rows = torch.zeros_like(positions)
-        losses.append(-token_log_probs(model.eval(), {"input_ids": ids[None]}, rows, positions, ids[1:]))
-    return float(torch.cat(losses).mean())
+    longest = getattr(model.config, "max_position_embeddings", None)
+    inputs = padded([encoder.tokenizer.encode(passage)[:longest] for passage in PASSAGES], model.device)
+    rows, positions = inputs["attention_mask"][:, 1:].nonzero().T
+    targets = inputs["input_ids"][rows, positions + 1]
+    return -float(token_log_probs(model.eval(), inputs, rows, positions, targets).mean())

@@ -1,5 +1,6 @@
 """Turns a run's examples into tokens, keeps the account of those that did not fit, and scores a model on the rest."""
 
+import math
 import random
 import re
 from collections import Counter
@@ -7,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.tasks import Corpus, Example, Task, hold_out, score
+from hf_quzo.tasks import Classification, Corpus, Example, Generation, Task, hold_out, score
 from hf_quzo.tasks.metrics import Scores
 from hf_quzo.tasks.scorers import Encoded, Scorer
 from hf_quzo.tasks.scorers.completions import CompletionScorer
@@ -16,7 +17,11 @@ from hf_quzo.workflow.files.data import TRAINING_DATA, Data, count_reasons
 
 ALWAYS_ENCODED = 2_000  # training examples, which take a second or two
 
-_FEWEST_SCORED = 200
+_FEWEST_SCORED = 200  # which give a share near 85% to five points either way
+_FEWEST_A_CLASS = 5
+_FEWEST_TEXTS = 100  # each has many tokens to judge by, and is slow to write
+_FEWEST_IN_A_TRIAL = 32
+_ROWS_READ_A_ROW_SCORED = 20
 _CHUNK = 100
 _SAMPLE = 200
 _SPARE_TOKENS = 8
@@ -64,6 +69,25 @@ def encode_data(
     return train, held_out
 
 
+def rows_worth_scoring(task: Task, rows: list[Encoded], rows_read: int) -> int:
+    """Enough for a useful interval, and more after a long run. A very short run is a trial, and must stay short."""
+    fewest = _FEWEST_TEXTS if isinstance(task, Generation) else _FEWEST_SCORED
+    if isinstance(task, Classification):
+        rarest = min(Counter(row.example.gold for row in rows).values())
+        fewest = max(fewest, math.ceil(_FEWEST_A_CLASS * len(rows) / rarest))
+    fewest = min(fewest, max(rows_read // 2, _FEWEST_IN_A_TRIAL))
+    return max(fewest, rows_read // _ROWS_READ_A_ROW_SCORED)
+
+
+def evenly_spread(rows: list[Encoded], count: int) -> list[Encoded]:
+    """Up to so many of the rows, in their order, with each class's share kept."""
+    if len(rows) <= count:
+        return rows
+    by_class = sorted(range(len(rows)), key=lambda index: rows[index].example.gold or 0)
+    chosen = (by_class[place * len(rows) // count] for place in range(count))
+    return [rows[index] for index in sorted(chosen)]
+
+
 def score_model(
     model: Any, task: Task, scorer: Scorer, rows: list[Encoded], batch_size: int, console: Console, title: str
 ) -> Scores:
@@ -94,7 +118,7 @@ def _encode_training(data: Data, scorer: Scorer, enough: int | None) -> list[Enc
 
 
 def _thin_held_out(data: Data, count: int) -> None:
-    """Or scoring a tenth of a large file would take longer than a short run."""
+    """Or encoding a tenth of a large file would take longer than a short run."""
     if data.held_out_from == TRAINING_DATA and len(data.held_out) > count:
         data.held_out = random.Random(0).sample(data.held_out, count)
 

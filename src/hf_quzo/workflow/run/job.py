@@ -21,7 +21,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.qrge.subspace import allows_subspace
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.loading import set_chat_template, skeleton
-from hf_quzo.tasks import Classification, Example, Generation, Preference, hold_out
+from hf_quzo.tasks import Classification, Corpus, Example, Generation, Preference, hold_out
 from hf_quzo.tasks.questions import statements_of
 from hf_quzo.tasks.scorers import Encoded, Scorer, scorer_for
 from hf_quzo.tasks.scorers.completions import CompletionScorer
@@ -29,7 +29,7 @@ from hf_quzo.tasks.scorers.encoding import Sequence, model_family
 from hf_quzo.training import QuZOConfig
 from hf_quzo.workflow.files.data import TRAINING_DATA, Data
 from hf_quzo.workflow.files.opening import open_config, open_model, open_tokenizer
-from hf_quzo.workflow.run.held_out import ALWAYS_ENCODED, encode_data
+from hf_quzo.workflow.run.held_out import ALWAYS_ENCODED, encode_data, evenly_spread, rows_worth_scoring
 from hf_quzo.workflow.run.length_limit import length_in_memory
 from hf_quzo.workflow.run.task_trainer import TaskTrainer
 
@@ -60,6 +60,7 @@ class Job:
     chat_template: str | None = None  # in place of the model's own
     train_rows: list[Encoded] = field(default_factory=list)
     held_out_rows: list[Encoded] = field(default_factory=list)
+    data_digest: str = ""  # of the examples that were encoded, before any questions joined them
     _as_given: Data | None = None  # the data before it was encoded, while questions are yet to join it
 
     @classmethod
@@ -92,6 +93,8 @@ class Job:
         if data.asks_questions:
             job._as_given = data.copy()
         job.encode()
+        job.data_digest = data.digest()
+        job._score_a_sample()
         return job
 
     def encode(self) -> None:
@@ -112,6 +115,16 @@ class Job:
         self.train_rows = []
         self.scorer.forget_notes()
         self.encode()
+        self._score_a_sample()
+
+    def _score_a_sample(self) -> None:
+        """Of the rows that we held out. Those that the user gave are all scored."""
+        if self.data.held_out_from != TRAINING_DATA:
+            return
+        count = rows_worth_scoring(self.data.task, self.held_out_rows, self.planned_steps() * self.rows_per_step)
+        self.held_out_rows = evenly_spread(self.held_out_rows, count)
+        if not isinstance(self.data.task, Corpus):  # whose rows are blocks
+            self.data.held_out = [row.example for row in self.held_out_rows]
 
     @property
     def most_rows_read(self) -> int:
@@ -169,13 +182,18 @@ class Job:
         classes = len(self.data.task.labels) if isinstance(self.data.task, Classification) else 0
         return min(max(4 * epoch, 60), max(250, 10 * classes))
 
+    @cached_property
+    def skeleton(self) -> Any:
+        """The model without its weights."""
+        return skeleton(open_config(self.model))
+
     def likely_algorithm(self) -> str:
         """The one that was asked for, or that the model's structure allows. No weight is loaded."""
         config = self.usual_config
         asked = getattr(config.estimator, "name", config.estimator)
         if asked not in ("auto", "qrge2"):
             return asked
-        if find_blocks(skeleton(open_config(self.model))) is None:
+        if find_blocks(self.skeleton) is None:
             return "qrge2_paper"
         if asked == "auto":
             return "probe"

@@ -8,12 +8,12 @@ from typing import Any
 import psutil
 import torch
 
+from hf_quzo.modeling.batch_sizes import activation_bytes
 from hf_quzo.modeling.loading import default_dtype, skeleton
 from hf_quzo.modeling.recipes import plan_modules
 from hf_quzo.modeling.structure import body_of
 from hf_quzo.quant.fitting import stored_grid
 from hf_quzo.quant.grids import grid_named
-from hf_quzo.workflow.run.length_limit import bytes_per_token
 
 WORKING_MEMORY = 200 * 2**20  # plotting, metrics, loading and what the allocator holds back
 
@@ -27,7 +27,7 @@ def predicted_peak(config: Any, weights: str | None, tokens: int, generated: int
     plan = saved.get("modules") or plan_modules(model, grid_named(weights or "int8").name)
     stored = saved.get("file_bytes") or _stored_bytes(model, plan, size)
     width = model.get_input_embeddings().weight.shape[1]
-    activations = tokens * bytes_per_token(model)
+    activations = tokens * activation_bytes(model)
     text = config.get_text_config()
     key_share = (getattr(text, "num_key_value_heads", None) or text.num_attention_heads) / text.num_attention_heads
     cache = 2 * text.num_hidden_layers * width * key_share * size * (tokens + generated) if generated else 0

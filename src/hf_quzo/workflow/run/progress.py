@@ -24,6 +24,7 @@ class ProgressBar(TrainerCallback):
         self.bar = self.console.bar("Tuning", state.max_steps, "step", state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.bar.total = state.max_steps  # a run may be shortened
         self.bar.update()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:

@@ -15,13 +15,14 @@ from hf_quzo.tasks import Corpus, Generation, save_task
 from hf_quzo.tasks.metrics import Scores, compare
 from hf_quzo.training.checkpoints import DamagedCheckpoint, latest_whole
 from hf_quzo.training.model_card import Outcome, model_card
-from hf_quzo.workflow.console import Console, duration, without_library_bars
+from hf_quzo.workflow.console import Console, duration, without_library_noise
 from hf_quzo.workflow.files.llama_cpp import gguf_texts, write_prompting_files
 from hf_quzo.workflow.files.output import PLOT_FILE, REPLIES_FILE, RESULTS_FILE, SET_ASIDE_FOLDER, RunFolder
 from hf_quzo.workflow.reports.plot import plot_run
 from hf_quzo.workflow.reports.replies import collect_replies, replies_document, report_replies
 from hf_quzo.workflow.reports.report import findings, rows_note, score_table
 from hf_quzo.workflow.run.best_state import BestState
+from hf_quzo.workflow.run.early_end import EarlyEnd, may_end_early
 from hf_quzo.workflow.run.forgetting import OrdinaryReplies, ReplyPair, encode_prompts
 from hf_quzo.workflow.run.general_text import general_loss
 from hf_quzo.workflow.run.held_out import score_model
@@ -29,6 +30,7 @@ from hf_quzo.workflow.run.job import Job
 from hf_quzo.workflow.run.memory import peak_memory_bytes
 from hf_quzo.workflow.run.progress import ProgressBar, TimeLimit
 from hf_quzo.workflow.run.questions import write_questions
+from hf_quzo.workflow.run.standings import Standings
 from hf_quzo.workflow.run.task_trainer import TaskTrainer
 
 _RESULTS_VERSION = 2
@@ -45,30 +47,35 @@ class _Baseline:
     ordinary: OrdinaryReplies | None
 
 
-@without_library_bars()
+@without_library_noise()
 def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Console) -> dict[str, Any]:
     """Leaves the finished run in the folder, and returns what its results.json holds."""
     write_questions(job, folder, console)
     seconds = math.inf if max_minutes is None else 60 * max_minutes
     must_time_steps = max_minutes is not None and "steps" not in folder.record
-    step_seconds = job.seconds_per_step(seconds / 10) if must_time_steps else 0.0
-    gc.collect()
+    step_seconds = 0.0
+    if must_time_steps:
+        step_seconds = job.seconds_per_step(seconds / 10)
+        gc.collect()
 
     bar = ProgressBar(console)
-    best = BestState(job, folder)
+    standings = Standings(job, folder)
+    best = BestState(standings)
     callbacks = [bar, TimeLimit(seconds, folder)]
     own_checkpoints = not job.settings.keys() & _CHECKPOINT_SETTINGS
     if own_checkpoints and not job.usual_config.load_best_model_at_end:
         callbacks.append(best)
     trainer = job.trainer(job.load(), job.config(folder.path), callbacks)
-    trainer.data_digest = folder.record["identity"].get("data")
+    trainer.data_digest = job.data_digest
     planned = folder.record.get("steps") or job.planned_steps(trainer.choose_estimator().algorithm)
     trainer.args.max_steps = _fit_steps(planned, step_seconds, seconds, console)
     folder.begin(trainer.args.max_steps, trainer.args.resume_from_checkpoint)
+    if may_end_early(job, trainer.args.max_steps):
+        _allow_an_early_end(trainer, standings, folder, console)
 
     baseline = _measure_untuned(job, trainer.model, folder, console)
     if job.settings.get("anchor_weight") != 0:  # which asks for a single-purpose model
-        best.ordinary = baseline.ordinary
+        standings.ordinary = baseline.ordinary
     trainer.take_baselines()
     if checkpoint := _last_checkpoint(folder, console) or trainer.args.resume_from_checkpoint:
         console.say(f"Resuming  from {checkpoint}")
@@ -82,6 +89,18 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
     if any(replies.values()):
         console.say(report_replies(replies))
     return results
+
+
+def _allow_an_early_end(trainer: TaskTrainer, standings: Standings, folder: RunFolder, console: Console) -> None:
+    def shorten(steps: int) -> None:
+        trainer.shorten(steps)
+        folder.remember(shortened_to=steps)
+        console.say(f"\nNote      the held-out rows have stopped improving, so the run ends at step {steps}")
+
+    if "shortened_to" in folder.record:
+        trainer.args.max_steps = folder.record["shortened_to"]
+    else:
+        trainer.add_callback(EarlyEnd(standings, trainer.args.max_steps, shorten))
 
 
 def _finish(
@@ -139,7 +158,8 @@ def _fit_steps(planned: int, step: float, seconds: float, console: Console) -> i
 
 
 def _measure_untuned(job: Job, model: Any, folder: RunFolder, console: Console) -> _Baseline:
-    if "before" not in folder.record:
+    recorded = folder.record.get("before")
+    if not recorded or recorded["metrics"]["rows"] != len(job.held_out_rows):
         folder.remember(before=asdict(_score(job, model, console, "Scoring the untuned model")))
     scores = Scores(**folder.record["before"])
     return _Baseline(scores, general_loss(model, job.scorer.encoder), _ordinary_replies(job, model, console))
@@ -154,7 +174,7 @@ def _ordinary_replies(job: Job, model: Any, console: Console) -> OrdinaryReplies
     if not prompts:
         return None
     with console.bar("Asking ordinary questions", len(prompts), "prompt") as bar:
-        return OrdinaryReplies(model, job.tokenizer, prompts, job.eval_batch_size, bar.update)
+        return OrdinaryReplies(model, job.tokenizer, prompts, bar.update)
 
 
 def _measure_tuned(

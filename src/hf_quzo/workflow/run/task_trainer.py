@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
 
 from hf_quzo.estimators.base import Loss
+from hf_quzo.modeling.structure import replaced
 from hf_quzo.tasks import Corpus, Generation, Preference
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
@@ -56,6 +57,14 @@ class TaskTrainer(QuZOTrainer):
         if 0 < needed < len(rows):
             rows = random.Random(self.args.seed).sample(rows, needed)
         self.train_dataset = self.job.scorer.with_baselines(self.model, rows, self.job.eval_batch_size)
+
+    def shorten(self, steps: int) -> None:
+        """Makes the run that is under way follow the schedule of one of so many steps."""
+        self.args.max_steps = steps
+        self.state.max_steps = steps
+        with replaced(self, "lr_scheduler", None):
+            shorter = self.create_scheduler(steps, torch.optim.SGD([torch.zeros(0)]))
+        self.lr_scheduler.lr_lambdas = shorter.lr_lambdas
 
     def restore_best(self) -> None:
         """A checkpoint has updates that are not rounded in yet."""
