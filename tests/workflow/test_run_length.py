@@ -48,7 +48,7 @@ def test_rows_that_the_user_gave_are_all_scored(base):
     "task",
     [
         Generation(template="{text}", label_column="answer", max_new_tokens=4),
-        MultipleChoice(template="{text}", label_column="answer", choice_columns=("x", "y")),
+        MultipleChoice(template="{text}", label_column="answer", choice_columns=("x", "y"), answer_format="index"),
     ],
     ids=["written", "chosen"],
 )
