@@ -13,13 +13,16 @@ int main(void) {
     const char *sets = instruction_sets();
     const int count = 1 + !!strstr(sets, "dotprod") + !!strstr(sets, "i8mm");
     const int64_t *s = next(9 * sizeof *s);
-    Product p = {.m = s[0], .n = s[1], .k = s[2], .bits = s[3], .group = s[4], .type = s[5], .threads = 1};
-    p.x = next(4 * p.m * p.k), p.codes = next(s[6]), p.scale = next(s[7]), p.shift = next(s[8]);
-    p.y = malloc(4 * p.n * (p.m + p.k));
+    Product p = {.m = s[0], .w = {.n = s[1], .k = s[2], .bits = s[3], .group = s[4], .type = s[5]}, .threads = 1};
+    p.x = next(4 * p.m * p.w.k);
+    p.w.codes = next(s[6]);
+    p.w.scale = next(s[7]);
+    p.w.shift = next(s[8]);
+    p.y = malloc(4 * p.w.k * (p.m + p.w.n));
     for (int i = 0; i < count; i++) {
         if (products[i](&p)) return 1;
-        fwrite(p.y, 4, p.m * p.n, stdout);
+        fwrite(p.y, 4, p.m * p.w.n, stdout);
     }
-    if (p.type) dequantize(p.type, p.codes, p.n * p.k, p.y), fwrite(p.y, 4, p.n * p.k, stdout);
+    if (p.w.type) dequantize(&p.w, p.y, 1), fwrite(p.y, 4, p.w.n * p.w.k, stdout);
     return 0;
 }

@@ -2,12 +2,14 @@ import os
 
 import pytest
 import torch
+from blocks import random_blocks
 from tiny import logits_of, tiny_model
 
 from hf_quzo import QuZOError, quantize
 from hf_quzo.quant import matmul, quantized_layers
 from hf_quzo.quant.grids import GRIDS
 from hf_quzo.quant.kernels import cpu, select
+from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS
 from hf_quzo.quant.layouts.quanto import Codes, kernel_for
 from hf_quzo.quant.randomness import Stream
 
@@ -26,6 +28,36 @@ def test_integer_kernels_are_exact_even_at_full_range(variant, grid, shape):
     expected = (matmul.round_activations(x).double() @ codes.dequantize().double().T).float()
     torch.testing.assert_close(cpu.product(variant, x, codes, None), expected, atol=2e-3, rtol=1e-4)
     torch.testing.assert_close(cpu.product(variant, x, codes, rows)[rows], expected[rows], atol=2e-3, rtol=1e-4)
+
+
+def some_codes(name, shape):
+    return Codes.from_float(Stream("w").normal(shape), GRIDS[name]) if name in GRIDS else random_blocks(name, shape)
+
+
+@pytest.mark.parametrize("variant", cpu.variants())
+@pytest.mark.parametrize("name", ["int8", "int4", "Q4_K", "Q6_K", "Q2_K"])
+def test_a_rows_result_does_not_depend_on_the_batch_or_the_threads(variant, name):
+    codes = some_codes(name, (70, 1280))
+    x = Stream("x").normal((301, 1280))  # more than one band
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        whole = cpu.product(variant, x, codes, None)
+    finally:
+        torch.set_num_threads(threads)
+    expected = matmul.round_activations(x) @ codes.dequantize().T
+    torch.testing.assert_close(whole, expected, atol=1e-5 * expected.abs().max(), rtol=0)
+    for count in (1, 2, 3, 5, 16):
+        assert torch.equal(cpu.product(variant, x[-count:], codes, None), whole[-count:])
+
+
+@pytest.mark.parametrize("variant", cpu.variants())
+@pytest.mark.parametrize("name", ["int8", "int4", "int2", *BLOCK_GRIDS])
+def test_the_transposed_product_has_the_precision_of_8_bits(variant, name):
+    codes = some_codes(name, (549, 512))
+    y = Stream("y").normal((7, 549)) * 1e-6
+    expected = y @ codes.dequantize()
+    assert (cpu.product(variant, y, codes, None, transposed=True) - expected).norm() < 0.03 * expected.norm()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ, reason="needs a GPU")

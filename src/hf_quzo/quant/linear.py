@@ -166,7 +166,7 @@ class _FrozenProduct(torch.autograd.Function):
         if ctx.rows is not None:
             rows = rows[torch.isin(rows, ctx.rows)]
         wanted = gradient[rows]
-        result = matmul.transposed_product(wanted, layer.matrix)
+        result = matmul.transposed_product(wanted, layer.matrix, layer.rounds_activations)
         if layer.pending_left is not None:
             result.addmm_(wanted @ layer.pending_left.to(wanted.dtype), layer.pending_right.to(wanted.dtype))
         return result.new_zeros(len(gradient), result.shape[1]).index_copy_(0, rows, result), None, None

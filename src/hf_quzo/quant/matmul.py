@@ -41,8 +41,13 @@ def float_product(x: Tensor, codes: Matrix, rows: Tensor | None = None, edit: Ti
     return y if rows is None else y.new_zeros(len(x), y.shape[1]).index_copy_(0, rows, y)
 
 
-def transposed_product(y: Tensor, codes: Matrix) -> Tensor:
-    """y·W, one tile at a time. Tiles that meet only zeros are skipped, as most of a head's do for a few labels."""
+def transposed_product(y: Tensor, codes: Any, int8_activations: bool = False) -> Tensor:
+    """y·W. With `int8_activations`, a CPU's integer kernel rounds both to 8 bits, which errs by a percent or two.
+
+    In float it goes one tile at a time, and skips those that meet only zeros, as most of a head's do for a few labels.
+    """
+    if int8_activations and y.is_cpu and (kernel := codes.kernel) is not None:
+        return kernel(y, codes, None, transposed=True).to(y.dtype)
     x = y.new_zeros(len(y), codes.shape[1])
     used = y.any(0)
     for tile in codes.tiles(FLOAT_TILE if y.is_cpu else None):

@@ -3,30 +3,45 @@
 import ctypes
 import functools
 import importlib.util
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hf_quzo.quant.kernels.activations import BLOCK
 from hf_quzo.quant.matrix import Matrix
 
-VARIANTS = ("avx2", "avx512", "vnni", "neon", "dotprod", "i8mm")
+VARIANTS = ("avx2", "avxvnni", "avx512", "vnni", "neon", "dotprod", "i8mm")
 
 
-class _Product(ctypes.Structure):
+class _Matrix(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("x", "rows", "codes", "scale", "shift", "y")),
-        *((name, ctypes.c_int64) for name in ("m", "n", "k", "bits", "group", "threads", "type")),
+        *((name, ctypes.c_void_p) for name in ("codes", "scale", "shift")),
+        *((name, ctypes.c_int64) for name in ("n", "k", "bits", "group", "type")),
+    )
+
+
+class _Product(_Matrix):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("x", "rows", "y")),
+        *((name, ctypes.c_int64) for name in ("m", "transposed", "threads")),
     )
 
 
 @functools.cache
 def _library() -> Any:
     spec = importlib.util.find_spec("hf_quzo.quant._kernels")
+    if spec is None or spec.origin is None:
+        return None
     try:
-        return ctypes.CDLL(spec.origin) if spec and spec.origin else None
+        library = ctypes.CDLL(spec.origin)
     except OSError:
         return None
+    # Only Windows does not look for a name in the libraries that the given one depends on.
+    torch_library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+    library.use_threads(torch_library.torch_parallel_for)
+    return library
 
 
 def variants() -> tuple[str, ...]:
@@ -39,27 +54,33 @@ def variants() -> tuple[str, ...]:
     return tuple(name for name in VARIANTS if name in present)
 
 
-def product(variant: str, x: Tensor, codes: Matrix, rows: Tensor | None) -> Tensor:
-    """Q(x)·Wᵀ in fp32. With `rows`, only those rows are computed and the others are zero."""
+def product(variant: str, x: Tensor, codes: Matrix, rows: Tensor | None, transposed: bool = False) -> Tensor:
+    """Q(x)·Wᵀ in fp32. With `rows`, only those rows are computed and the others are zero.
+
+    If `transposed`, it is Q(x)·W, for which W is rounded to 8 bits on the way.
+    """
+    inputs, outputs = codes.shape if transposed else codes.shape[::-1]
+    if x.shape[1] != inputs:
+        raise ValueError(f"A quantized layer with {inputs} inputs was given {x.shape[1]}.")
+    if inputs % BLOCK:
+        x = torch.nn.functional.pad(x, (0, -inputs % BLOCK))
     x = x.float().contiguous()
-    data = codes.data.contiguous()
-    scale = None if codes.scale is None else codes.scale.float().contiguous()
-    shift = None if codes.shift is None else codes.shift.float().contiguous()
     allocate = torch.empty if rows is None else torch.zeros
-    y = allocate(len(x), codes.shape[0], dtype=torch.float32)
-    count = len(x if rows is None else rows)
-    sizes = (count, *codes.shape, codes.grid.bits, codes.group_size)
-    job = _Product(*_pointers(x, rows, data, scale, shift, y), *sizes, torch.get_num_threads(), codes.grid.gguf_type)
+    y = allocate(x.shape[0], outputs, dtype=torch.float32)
+    count = (x if rows is None else rows).shape[0]
+    stored = _stored(codes)
+    matrix = (*_pointers(*stored), *_sizes(codes))
+    job = _Product(*matrix, *_pointers(x, rows, y), count, transposed, torch.get_num_threads())
     if count and getattr(_library(), f"product_{variant}")(ctypes.byref(job)):
         raise MemoryError("Out of memory in a quantized layer. Use a smaller batch.")
     return y
 
 
-def dequantize(blocks: Tensor, gguf_type: int, shape: tuple[int, int]) -> Tensor:
-    blocks = blocks.contiguous()
-    out = torch.empty(shape, dtype=torch.float32)
-    source, target = _pointers(blocks, out)
-    _library().dequantize(ctypes.c_int64(gguf_type), source, ctypes.c_int64(out.numel()), target)
+def dequantize(codes: Matrix) -> Tensor:
+    out = torch.empty(codes.shape, dtype=torch.float32)
+    stored = _stored(codes)
+    matrix = _Matrix(*_pointers(*stored), *_sizes(codes))
+    _library().dequantize(ctypes.byref(matrix), *_pointers(out), ctypes.c_int64(torch.get_num_threads()))
     return out
 
 
@@ -92,6 +113,16 @@ def lookup(table: Tensor, index: Tensor) -> Tensor:
     out = torch.empty(index.shape, dtype=torch.int8)
     library.lookup(*_pointers(table, index, out), ctypes.c_int64(index.numel()))
     return out
+
+
+def _stored(codes: Matrix) -> tuple[Tensor | None, ...]:
+    scale = None if codes.scale is None else codes.scale.float().contiguous()
+    shift = None if codes.shift is None else codes.shift.float().contiguous()
+    return codes.data.contiguous(), scale, shift
+
+
+def _sizes(codes: Matrix) -> tuple[int, ...]:
+    return *codes.shape, codes.grid.bits, codes.group_size, codes.grid.gguf_type
 
 
 def _pointers(*tensors: Tensor | None) -> list[ctypes.c_void_p]:

@@ -17,7 +17,7 @@ from hf_quzo.quant.randomness import Stream
 
 logger = logging.getLogger(__name__)
 
-Kernel = Callable[[Tensor, Matrix, Tensor | None], Tensor]
+Kernel = Callable[..., Tensor]  # of the inputs, the codes and the rows, as `cpu.product` after its variant
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Where each of GGUF's block types keeps its codes and its scales. native/blocks.h has the same formats in C."""
+"""Where each of GGUF's block types keeps its codes and its scales. native/panels.h has the same formats in C."""
 
 from collections.abc import Callable
 from typing import NamedTuple

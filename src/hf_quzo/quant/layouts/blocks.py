@@ -91,15 +91,13 @@ class Blocks(Layout):
 
     def dequantize(self, rows: slice | None = None) -> Tensor:
         rows = rows or slice(None)
-        data = self.data[rows]
-        shape = (len(data), self.shape[1])
-        if data.is_cpu and cpu.variants():
-            return cpu.dequantize(data, self.grid.gguf_type, shape)
+        if self.data.is_cpu and cpu.variants():
+            return cpu.dequantize(self.rows(rows))
         scale, shift = self._scales(rows)
         values = self.read(rows).mul_(scale)
         if shift is not None:
             values.sub_(shift)
-        return values.view(shape)
+        return values.view(-1, self.shape[1])
 
     def _blocks(self, rows: slice) -> Tensor:
         return self.data[rows].view(-1, self.format.size)

@@ -9,19 +9,19 @@ typedef struct {
     float scale;
 } Run;
 
-INLINE uint32_t word_at(const uint8_t *bytes) {
+BASELINE ALWAYS_INLINE uint32_t word_at(const uint8_t *bytes) {
     uint32_t word;
     memcpy(&word, bytes, 4);
     return word;
 }
 
 /* Where seven signs are stored, the eighth makes the count of negative weights even. */
-INLINE int eight_signs(uint32_t seven) { return (seven & 127) | __builtin_parity(seven & 127) << 7; }
+BASELINE ALWAYS_INLINE int eight_signs(uint32_t seven) { return (seven & 127) | __builtin_parity(seven & 127) << 7; }
 
-INLINE Run of_one_entry(int entry, int signs, float scale) { return (Run){8 * entry, 8 * entry + 4, signs, scale}; }
+BASELINE ALWAYS_INLINE Run of_one_entry(int entry, int signs, float scale) { return (Run){8 * entry, 8 * entry + 4, signs, scale}; }
 
 /* The `run`-th eight of a block's 256 weights. */
-INLINE Run read_run(int64_t type, const uint8_t *block, int run) {
+BASELINE ALWAYS_INLINE Run read_run(int64_t type, const uint8_t *block, int run) {
     const float d = half_at(block);
     const uint8_t *b = block + 2;
     const int part = run / 4, within = run % 4;

@@ -1,170 +1,103 @@
-/* y = Q(x) · Wᵀ for one instruction set. A processor's file includes this once for each.
+/* y = Q(x)·Wᵀ, or Q(x)·W where `transposed`: the order of the work, and its sharing among threads.
  *
- * A vector lane holds four consecutive codes of one output feature, as bytes that are unsigned on x86 and signed on
- * ARM. Sums within a block are exact integers. On x86 without VNNI, two products are first added in int16, which
- * saturates at full range; it cannot here, because a block's scale keeps the sum of each pair of activations within
- * ±128, and 255 · 128 < 2¹⁵. */
-#define Ints NAME(Ints)
-#define Shorts NAME(Shorts)
-#define Floats NAME(Floats)
-#define Panel NAME(Panel)
-#define NR (2 * LANES) /* output features of a register tile */
+ * A band of rows is rounded once. Each thread then takes some outputs, and passes every tile of the band over a few of
+ * their panels at a time. Each output is summed in one order, whatever the batch and the threads. */
 
-typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
-typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-typedef float Floats __attribute__((vector_size(4 * LANES)));
-#define SPLAT(value) ((Ints){0} + (value))
-#define WIDEN(shorts) ((Ints)MADD16(shorts, (Shorts){0} + 1))
+#define BAND_ROWS 288
+#define BAND_BYTES (15 << 17) /* under 2 MB, which an allocator hands out again without fresh pages */
 
-/* One block of NR features. */
 typedef struct {
-    Ints codes[QUADS][2];
-    Floats scale[2], shift[2], late_scale[2], late_shift[2]; /* the late ones are for a block's second half */
-} Panel;
+    Matrix w;
+    const float *x;      /* rows of whole blocks */
+    const int64_t *rows; /* the m rows of x and y to compute, or NULL for the first m */
+    float *y;
+    int64_t m, transposed, threads;
+} Product;
 
-ATTRIBUTES static void NAME(pack_blocks)(const Product *p, int64_t first, Panel *panel) {
-    const int64_t blocks = p->k / BLOCK;
-    const uint32_t flip = SIGNED_CODES && HAS_BYTE_CODES(p->type) ? EACH_BYTE(128) : 0;
-    for (int column = 0; column < NR; column++) {
-        const int64_t start = (first + column < p->n ? first + column : p->n - 1) * blocks;
-        for (int64_t i = 0; i < blocks; i++) {
-            const Unpacked block = unpack(p->type, p->codes, start + i);
-            UNROLL for (int quad = 0; quad < QUADS; quad++)
-                ((uint32_t *)panel[i].codes[quad])[column] = block.codes[quad] ^ flip;
-            ((float *)panel[i].scale)[column] = block.scale[0];
-            ((float *)panel[i].shift)[column] = block.shift[0];
-            if (!HAS_HALVES(p->type)) continue;
-            ((float *)panel[i].late_scale)[column] = block.scale[1];
-            ((float *)panel[i].late_shift)[column] = block.shift[1];
+typedef struct {
+    const Product *p;
+    Unpack *unpack;
+    Multiply *multiply;
+    Format format;
+    int64_t blocks, outputs;
+    int64_t tile_height, top, height;
+    Rounded *rounded; /* [run of PANELS blocks][tile][block][row of the tile] */
+} Band;
+
+static inline int64_t rounded_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
+static inline int64_t row_at(const Band *band, int64_t row) {
+    return band->p->rows ? band->p->rows[band->top + row] : band->top + row;
+}
+
+/* The tile that starts at the row `top`, for the run of blocks that starts at `first`. */
+static inline Rounded *tile_at(const Band *band, int64_t first, int64_t top) {
+    return band->rounded + first * rounded_up(band->height, band->tile_height) + top * MIN(PANELS, band->blocks - first);
+}
+
+BASELINE static void round_tiles(int64_t begin, int64_t end, void *context) {
+    const Band *band = context;
+    const Format format = band->format;
+    const int64_t height = band->tile_height;
+    for (int64_t row = begin * height; row < MIN(end * height, band->height); row++) {
+        const float *x = band->p->x + row_at(band, row) * band->blocks * BLOCK;
+        for (int64_t first = 0; first < band->blocks; first += PANELS) {
+            Rounded *out = tile_at(band, first, row - row % height) + row % height;
+            for (int64_t left = MIN(PANELS, band->blocks - first); left--; x += BLOCK, out += height) round_block(x, format, out);
         }
     }
 }
 
-ATTRIBUTES static void NAME(pack)(const Product *p, int64_t first, Panel *panel) {
-    const int64_t size = p->group, bits = p->bits, per_row = p->k / size, planes = 8 / bits;
-    const int64_t packed_rows = (p->n * per_row + planes - 1) / planes;
-    const uint32_t mask = EACH_BYTE((1u << bits) - 1), flip = bits == 8 && !SIGNED_CODES ? EACH_BYTE(128) : 0;
-    for (int column = 0; column < NR; column++) {
-        int64_t group = (first + column < p->n ? first + column : p->n - 1) * per_row;
-        int64_t packed_row = group % packed_rows, offset = group / packed_rows * bits;
-        Panel *block = panel;
-        for (int64_t done = 0; done < per_row; done++, group++) {
-            const uint8_t *source = p->codes + packed_row * size;
-            const float scale = p->scale[group], shift = p->shift ? p->shift[group] : 0;
-            for (int64_t i = 0; i < size; i += BLOCK, block++) {
-                uint32_t words[QUADS];
-                memcpy(words, source + i, BLOCK);
-                UNROLL for (int quad = 0; quad < QUADS; quad++)
-                    ((uint32_t *)block->codes[quad])[column] = (words[quad] >> offset & mask) ^ flip;
-                ((float *)block->scale)[column] = scale;
-                ((float *)block->shift)[column] = shift;
-            }
-            if (++packed_row == packed_rows) packed_row = 0, offset += bits;
-        }
-    }
-}
-
-#define EACH_SUM UNROLL for (int row = 0; row < MR; row++) UNROLL for (int half = 0; half < 2; half++)
-/* Keeps a value in its register and the steps in order. Left to the compiler, the unrolled sums spill. */
-#define PIN(value) __asm__ volatile("" : VECTOR_REGISTER(value))
-
-ATTRIBUTES ALWAYS_INLINE void NAME(tile)(
-    const int mode, const Panel *w, int64_t blocks, const int32_t *a, const BlockInfo *info, Floats y[MR][2]) {
-    const int quads = mode == HALVES ? QUADS / 2 : QUADS;
-    for (const Panel *end = w + blocks; w < end; w++, info += MR, a += MR * QUADS)
-        UNROLL for (int from = 0; from < QUADS; from += quads) {
-            Ints sums[MR][2];
-#ifdef SUM_TILE
-            SUM_TILE((const void *)(w->codes + from), a + from, quads, (void *)sums);
-#else
-            EACH_SUM sums[row][half] = SPLAT(IS_INT8(mode) && !SIGNED_CODES ? info[row].offset : 0);
-            UNROLL for (int quad = from; quad < from + quads; quad++) {
-                Ints codes[2] = {w->codes[quad][0], w->codes[quad][1]};
-                PIN(codes[0]);
-                PIN(codes[1]);
-                EACH_SUM {
-                    Ints *sum = &sums[row][half], values = SPLAT(a[row * QUADS + quad]);
-#ifdef DOT
-                    *sum = (Ints)DOT(*sum, codes[half], values);
-#else /* The sum fits in int16 for a block of 5 bits, and for half a block of 6. */
-                    Shorts pairs = (Shorts)MADD8(codes[half], values);
-                    *sum = IS_INT8(mode) ? *sum + WIDEN(pairs) : (Ints)((Shorts)*sum + pairs);
-#endif
-                    PIN(*sum);
+BASELINE static void multiply_outputs(int64_t begin, int64_t end, void *context) {
+    const Band *band = context;
+    Panel panels[PANELS];
+    float sums[BAND_ROWS][WIDTH] __attribute__((aligned(64)));
+    for (int64_t output = begin * WIDTH; output < end * WIDTH; output += WIDTH) {
+        const int64_t width = MIN(WIDTH, band->outputs - output);
+        memset(sums, 0, band->height * sizeof *sums);
+        for (int64_t first = 0; first < band->blocks; first += PANELS) {
+            const int64_t count = MIN(PANELS, band->blocks - first);
+            const Rounded *tile = tile_at(band, first, 0);
+            band->unpack(&band->p->w, output, first, count, panels);
+            for (int64_t top = 0; top < band->height; top += band->tile_height, tile += count * band->tile_height) {
+                const int height = MIN(band->tile_height, band->height - top);
+                band->multiply(band->format.mode, panels, count, tile, height, sums + top);
+                for (int64_t row = top; row < top + height; row++) {
+                    float *y = band->p->y + row_at(band, row) * band->outputs + output;
+                    if (first + count < band->blocks) {
+                        if (first + count + PANELS < band->blocks) break;
+                        __builtin_prefetch(y, 1, 2);
+                        __builtin_prefetch(y + WIDTH / 2, 1, 2);
+                    } else if (width == WIDTH) {
+                        memcpy(y, sums[row], sizeof *sums);
+                    } else {
+                        memcpy(y, sums[row], width * sizeof *y);
+                    }
                 }
             }
-#endif
-            EACH_SUM {
-#ifdef MADD16
-                if (!IS_INT8(mode)) sums[row][half] = WIDEN(sums[row][half]);
-#endif
-                const Floats sum = __builtin_convertvector(sums[row][half], Floats);
-                const Floats scale = (from ? w->late_scale : w->scale)[half], shift = (from ? w->late_shift : w->shift)[half];
-                const float total = mode != HALVES ? info[row].sum : from ? info[row].sum - info[row].half_sum : info[row].half_sum;
-                if (mode == ROW_INT8) y[row][half] += sum * info[row].scale;
-                else if (mode == BLOCK_INT8) y[row][half] += sum * info[row].scale * scale;
-                else y[row][half] = y[row][half] + sum * info[row].scale * scale - shift * total;
-            }
-            __asm__("" ::: "memory"); /* y belongs in memory: the registers are full */
-        }
-    if (mode == ROW_INT8) EACH_SUM y[row][half] *= w[-1].scale[half];
-}
-
-/* Multiplies every row by one panel. Inlined, it would have to share its registers. */
-ATTRIBUTES __attribute__((noinline)) static void NAME(sweep)(
-    const Product *p, int64_t first, const Panel *panel, const int8_t *rounded, const BlockInfo *info) {
-    const int64_t blocks = p->k / BLOCK;
-    for (int64_t top = 0; top < p->m; top += MR) {
-        const int32_t *a = (const int32_t *)(rounded + top * p->k);
-        Floats y[MR][2];
-        EACH_SUM y[row][half] = (Floats){0};
-        if (HAS_HALVES(p->type)) NAME(tile)(HALVES, panel, blocks, a, info + top * blocks, y);
-        else if (HAS_BYTE_CODES(p->type)) NAME(tile)(BLOCK_INT8, panel, blocks, a, info + top * blocks, y);
-        else if (p->bits == 8) NAME(tile)(ROW_INT8, panel, blocks, a, info + top * blocks, y);
-        else NAME(tile)(NARROW, panel, blocks, a, info + top * blocks, y);
-        for (int64_t row = top; row < top + MR && row < p->m; row++) {
-            float *out = p->y + (p->rows ? p->rows[row] : row) * p->n + first;
-            if (first + NR <= p->n) memcpy(out, y[row - top], sizeof y[0]);
-            else memcpy(out, y[row - top], (p->n - first) * sizeof(float));
         }
     }
 }
 
-/* Returns 0, or 1 when memory runs out. Each output is summed in one order, whatever the batch and the threads. */
-ATTRIBUTES int NAME(product)(const Product *p) {
-    const int64_t blocks = p->k / BLOCK, padded = (p->m + MR - 1) / MR * MR;
-    int8_t *rounded = malloc(padded * p->k); /* [tile][block][row of the tile][BLOCK] */
-    BlockInfo *info = malloc(padded * blocks * sizeof *info);
-    int failed = !rounded || !info;
-    if (!failed) {
-#pragma omp parallel num_threads(p->threads) reduction(| : failed)
-        {
-            Panel *panel = aligned_alloc(sizeof(Ints), blocks * sizeof *panel);
-            failed = !panel;
-#pragma omp for schedule(static)
-            for (int64_t row = 0; row < padded; row++) {
-                const int64_t within = row % MR, top = row - within, source = row < p->m ? row : p->m - 1;
-                round_row(p->x + (p->rows ? p->rows[source] : source) * p->k, blocks,
-                          rounded + top * p->k + within * BLOCK, info + top * blocks + within);
-            }
-#pragma omp for schedule(guided, 2)
-            for (int64_t first = 0; first < p->n; first += NR) {
-                if (!panel) continue;
-                (p->type ? NAME(pack_blocks) : NAME(pack))(p, first, panel);
-                NAME(sweep)(p, first, panel, rounded, info);
-            }
-            free(panel);
-        }
+/* Returns 0, or 1 when memory runs out. */
+static int run_product(const Product *p, Unpack *unpack, Multiply *multiply, int64_t tile_height) {
+    Band band = {p, unpack, multiply, format_of(&p->w), p->w.k / BLOCK, p->w.n, tile_height, 0, 0, NULL};
+    if (p->transposed) {
+        band.format = INT8_FORMAT;
+        band.blocks = rounded_up(p->w.n, BLOCK) / BLOCK;
+        band.outputs = p->w.k;
     }
-    free(rounded);
-    free(info);
-    return failed;
+    const int64_t row_size = band.blocks * sizeof(Rounded);
+    const int64_t fitting = BAND_BYTES / row_size / tile_height * tile_height;
+    const int64_t tallest = fitting < BAND_ROWS / 3 ? BAND_ROWS / 3 : MIN(fitting, BAND_ROWS);
+    const int64_t bands = rounded_up(p->m, tallest) / tallest;
+    const int64_t height = rounded_up(rounded_up(p->m, bands) / bands, tile_height);
+    if (!(band.rounded = malloc(height * row_size))) return 1;
+    for (; band.top < p->m; band.top += height) {
+        band.height = MIN(height, p->m - band.top);
+        share_out(round_tiles, &band, rounded_up(band.height, tile_height) / tile_height, p->threads);
+        share_out(multiply_outputs, &band, rounded_up(band.outputs, WIDTH) / WIDTH, p->threads);
+    }
+    free(band.rounded);
+    return 0;
 }
-
-#undef NAME
-#undef LANES
-#undef ATTRIBUTES
-#undef MADD16
-#undef MADD8
-#undef DOT
-#undef SUM_TILE
