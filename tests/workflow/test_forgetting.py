@@ -38,7 +38,7 @@ def test_an_answer_is_kept_if_it_stays_right_or_else_alike(before, after, is_kep
 @torch.no_grad()
 def test_the_divergence_is_that_along_the_untuned_replies(monkeypatch):
     monkeypatch.setattr("hf_quzo.workflow.run.forgetting._TOP_TOKENS", 1_000)
-    monkeypatch.setattr("hf_quzo.modeling.batch_sizes.CPU_TOKENS", 200)
+    monkeypatch.setattr("hf_quzo.workflow.run.forgetting._PROMPTS_A_PASS", 2)
     untuned = tiny_model()
     other = tiny_model(seed=1)
     prompts = dict(list(encode_prompts(tiny_tokenizer(), 512).items())[:3])

@@ -17,7 +17,7 @@ from hf_quzo.cli import main
 from hf_quzo.tasks import Generation, Prediction, score
 from hf_quzo.tasks.scorers.pairs import PairScorer
 from hf_quzo.workflow.files.job_inputs import read_job
-from hf_quzo.workflow.run import length_limit, memory
+from hf_quzo.workflow.run import memory
 from hf_quzo.workflow.run.job import Job
 
 SIGNS = [(n, "+#"[n % 2]) for n in range(120)]
@@ -69,6 +69,22 @@ def test_an_estimate_counts_new_tokens_only_where_a_run_writes(kind, writes, tun
     monkeypatch.setattr(memory, "predicted_peak", lambda config, weights, tokens, generated: generated)
     found = workflow.estimate(tuned / "base", KINDS[kind], no_trial=True, quiet=True)
     assert (found["peak_memory_bytes"] > 0) == writes
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "classification", "multiple_choice"])
+def test_the_parts_of_a_long_batch_add_up_to_its_loss(kind, tuned, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_quzo.modeling.rows.TOKENS_AT_ONCE", 30)
+    uneven = {
+        "classification": [{"text": "x" * n, "label": "ab"[n % 2]} for n in range(1, 21)],
+        "multiple_choice": [{"question": "x" * n, "choices": ["a" * n, "b"], "answer": "A"} for n in range(1, 21)],
+        "generation": [{"prompt": f"{n}", "completion": "ok " * n} for n in range(1, 21)],
+    }
+    job = Job.prepare(str(tuned / "base"), *read_job((KINDS | uneven)[kind], None, None, None, {}), None)
+    trainer = job.trainer(job.load(), job.config(tmp_path), [])
+    batch = next(iter(trainer.get_train_dataloader()))
+    parts = [float(part()) for part in trainer._partial_losses(trainer.model, batch, None)]
+    assert len(parts) > 1
+    assert sum(parts) == pytest.approx(float(trainer.compute_loss(trainer.model, batch)), rel=2e-3)
 
 
 @pytest.mark.parametrize("arch", ["roberta", "t5"])
@@ -214,11 +230,13 @@ def test_a_data_frame_is_read_as_its_rows_are(tuned, tmp_path):
     assert (results["data"]["train_rows"], results["after"]["rows"]) == (120, 9)
 
 
-def test_the_length_limit_follows_the_memory_and_the_batch(monkeypatch):
+@pytest.mark.parametrize(("estimator", "limit"), [("auto", 524_288), ("qrge2", 32_768)])
+def test_the_length_limit_follows_the_memory_and_the_rows_that_go_at_once(estimator, limit, tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=8 * 2**30))
-    config = tiny_model().config
-    assert [length_limit.length_in_memory(config, rows) for rows in (16, 64, 10_000)] == [32_768, 8_192, 1_024]
+    monkeypatch.setattr("hf_quzo.tasks.scorers.encoding.context_length", lambda *_: 10**6)
+    data = read_job(KINDS["regression"], None, None, None, {"estimator": estimator})
+    assert Job.prepare(save_tiny("llama", tmp_path), *data, None).scorer.encoder.max_length == limit
 
 
 def test_a_predictor_warns_of_a_text_that_it_cut(tuned):

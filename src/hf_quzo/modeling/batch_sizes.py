@@ -8,9 +8,7 @@ import torch
 
 from hf_quzo.modeling.structure import block_layers
 
-CPU_TOKENS = 2048  # more at a time are no quicker
-CPU_BYTES = 384 * 2**20  # for writing, which is quicker the more rows share each reading of the weights
-_GPU_TOKENS = 16_384
+CPU_BYTES = 384 * 2**20  # larger batches gain little, and would set a run's peak
 _SHARE_OF_FREE_MEMORY = 0.5
 
 Item = TypeVar("Item")
@@ -38,13 +36,9 @@ def tokens_at_once(model: Any, *, writes: bool = False) -> int:
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         room = _SHARE_OF_FREE_MEMORY * (torch.cuda.mem_get_info(device)[0] + unused)
-        most = _GPU_TOKENS
     else:
         room = min(_SHARE_OF_FREE_MEMORY * psutil.virtual_memory().available, CPU_BYTES)
-        most = CPU_TOKENS
-    if writes:
-        return int(room / (activation_bytes(model) + cache_bytes(model)))
-    return min(int(room / activation_bytes(model)), most)
+    return int(room / (activation_bytes(model) + (cache_bytes(model) if writes else 0)))
 
 
 def batches_within(

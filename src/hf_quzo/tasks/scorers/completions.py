@@ -97,6 +97,10 @@ class CompletionScorer(RowScorer):
         log_probs = token_log_probs(model, *scored_tokens(batch), batch["targets"])
         return -row_sums(log_probs, batch["rows"], len(batch["input_ids"])) / len(log_probs)
 
+    def weight_of(self, row: Encoded) -> int:
+        """A pair counts as one, and any other row by its supervised tokens."""
+        return 1 if row.rival else len(self.sequence_of(row).positions)
+
     def score_quickly(self, model: Any, task: Task, rows: list[Encoded], batch_size: int) -> Scores:
         """By the loss, since writing takes a pass for each token."""
         return score_loss(self._in_batches(self._losses_alone, model, rows, batch_size))

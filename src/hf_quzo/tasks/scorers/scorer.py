@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hf_quzo.modeling.batch_sizes import batches_within, tokens_at_once
+from hf_quzo.modeling.rows import row_groups
 from hf_quzo.tasks.metrics import Prediction, Scores, score
 from hf_quzo.tasks.scorers.encoding import Context, Encoder, Sequence
 from hf_quzo.tasks.task import Example, Task, UnusableRow
@@ -39,6 +41,15 @@ class Encoded:
     def sequences(self) -> int:
         """That the model reads to score it."""
         return 2 if self.rival else max(len(self.answers), 1)
+
+    @property
+    def tokens(self) -> list[int]:
+        """Those that a pass has to compute. Its options, or its two replies, share the prompt."""
+        if self.sequence:
+            own = self.sequence.input_ids
+        else:
+            own = [*self.context.before, *chain.from_iterable(self.answers), *self.context.after]
+        return own + self.rival.tokens[len(self.context.before) :] if self.rival else own
 
 
 class Scorer(ABC):
@@ -69,6 +80,10 @@ class Scorer(ABC):
     def row_losses(self, model: Any, batch: Batch) -> Tensor:
         """`loss` in parts that add up to it: one for each row that was collated, or else just one."""
         return self.loss(model, batch)[None]
+
+    def weight_of(self, row: Encoded) -> int:
+        """How many terms the row has in the mean that `loss` takes."""
+        return 1
 
     @abstractmethod
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]: ...
@@ -123,15 +138,9 @@ class Scorer(ABC):
         advance: Callable[[int], Any] | None = None,
         new_tokens: int = 0,
     ) -> list[Prediction]:
-        def shape_of(index: int) -> tuple[int, int]:
-            row = rows[index]
-            return row.sequences, max(row.length, len(row.context.before) + new_tokens)
-
         model.eval()
-        # Rows of like length need little padding. The longest go first, so that a lack of memory shows at once.
-        order = sorted(range(len(rows)), key=lambda index: -len(rows[index].context.before))
         predictions: dict[int, Prediction] = {}
-        for indices in batches_within(order, shape_of, tokens_at_once(model, writes=new_tokens > 0), batch_size):
+        for indices in _batches(model, rows, batch_size, new_tokens):
             predictions.update(zip(indices, answer(model, [rows[i] for i in indices]), strict=True))
             if advance:
                 advance(len(indices))
@@ -164,6 +173,23 @@ class RowScorer(Scorer):
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         return self.row_losses(model, batch).sum()
+
+
+def _batches(model: Any, rows: list[Encoded], batch_size: int, new_tokens: int) -> Iterator[list[int]]:
+    """Indices of rows. Only writing gains from a large batch, so a pass that writes nothing takes a small one."""
+
+    def shape_of(index: int) -> tuple[int, int]:
+        row = rows[index]
+        return row.sequences, max(row.length, len(row.context.before) + new_tokens)
+
+    # Rows of like length need little padding. The longest go first, so that a lack of memory shows at once.
+    order = sorted(range(len(rows)), key=lambda index: -len(rows[index].context.before))
+    for batch in batches_within(order, shape_of, tokens_at_once(model, writes=new_tokens > 0), batch_size):
+        if new_tokens:
+            yield batch
+            continue
+        for group in row_groups([rows[index].tokens for index in batch], model):
+            yield [batch[place] for place in group]
 
 
 def on_device(batch: Batch, model: Any) -> Batch:

@@ -19,6 +19,7 @@ from hf_quzo.workflow.run.ordinary_prompts import PROMPTS
 
 REPLY_TOKENS = 32
 _TOP_TOKENS = 16
+_PROMPTS_A_PASS = 16
 _LEAST_SHARED_WORDS = 0.5
 _LEAST_PROBABILITY = 1e-6  # below this, one minus a sum is rounding error
 
@@ -101,7 +102,7 @@ class OrdinaryReplies:
 @torch.no_grad()
 def _probs_along(model: Any, rows: list[tuple[list[int], list[int]]]) -> Iterator[Tensor]:
     """For each prompt and reply, the model's next-token probabilities at each token of the reply."""
-    for batch in batches_within(rows, lambda row: (1, sum(map(len, row))), tokens_at_once(model)):
+    for batch in batches_within(rows, lambda row: (1, sum(map(len, row))), tokens_at_once(model), _PROMPTS_A_PASS):
         inputs = padded([prompt + reply[:-1] for prompt, reply in batch], model.device)
         lengths = [len(reply) for _, reply in batch]
         owners = torch.repeat_interleave(torch.tensor(lengths))

@@ -86,10 +86,11 @@ class Job:
         if data.passages:
             _plan_for_documents(data, tokenizer, config)
         scorer = scorer_for(data.task, tokenizer, config)
-        if data.task.max_length is None:
-            sequences = 2 * batch_size if isinstance(data.task, Preference) else batch_size
-            scorer.encoder.max_length = min(scorer.encoder.max_length, length_in_memory(config, sequences))
         job = cls(model, data, settings, peft, tokenizer, scorer, chat_template)
+        if data.task.max_length is None:
+            rows_at_once = 1 if job.takes_parts else batch_size
+            sequences = 2 * rows_at_once if isinstance(data.task, Preference) else rows_at_once
+            scorer.encoder.max_length = min(scorer.encoder.max_length, length_in_memory(job.skeleton, sequences))
         if data.asks_questions:
             job._as_given = data.copy()
         job.encode()
@@ -200,6 +201,11 @@ class Job:
         if self.peft or not allows_subspace(config.estimator_settings):
             return "qrge2_paper"
         return "qrge2_per_row"
+
+    @property
+    def takes_parts(self) -> bool:
+        """Whether a step reads its rows a few at a time. One that perturbs the weights needs them all at once."""
+        return self.likely_algorithm() in ("probe", "backprop")
 
     def as_read(self, count: int) -> list[str]:
         """The first rows of a task that writes text, as the model reads them, with the supervised tokens in ⟦ ⟧."""

@@ -9,8 +9,10 @@ from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
 
 from hf_quzo.estimators.base import Loss
+from hf_quzo.modeling.rows import row_groups
 from hf_quzo.modeling.structure import replaced
 from hf_quzo.tasks import Corpus, Generation, Preference
+from hf_quzo.tasks.scorers import Encoded, Scorer
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.run.held_out import score_model
@@ -30,7 +32,7 @@ class TaskTrainer(QuZOTrainer):
         super().__init__(
             model,
             config,
-            data_collator=self._objective.collate,
+            data_collator=partial(_collate, self._objective),
             train_dataset=job.train_rows,
             eval_dataset=job.held_out_rows,
             processing_class=job.tokenizer,
@@ -78,6 +80,19 @@ class TaskTrainer(QuZOTrainer):
     def _row_losses(self, model: Any, inputs: dict[str, Any]) -> Loss:
         return partial(self._objective.row_losses, model, inputs)
 
+    def _partial_losses(self, model: Any, inputs: dict[str, Any], count: Any) -> list[Loss]:
+        rows = inputs["encoded"]
+        groups = row_groups([row.tokens for row in rows], model)
+        if len(groups) < 2:
+            return []
+        total = sum(map(self._objective.weight_of, rows))
+
+        def loss_on(group: list[Encoded]) -> Tensor:
+            share = sum(map(self._objective.weight_of, group)) / total
+            return share * self._objective.loss(model, self._prepare_inputs(self._objective.collate(group)))
+
+        return [partial(loss_on, [rows[index] for index in group]) for group in groups]
+
     def _scored_positions(self, inputs: dict[str, Any]) -> Tensor:
         scored = torch.zeros_like(inputs.get("decoder_input_ids", inputs["input_ids"]), dtype=torch.bool)
         return scored.index_put_((inputs["rows"], inputs["positions"]), scored.new_ones(()))
@@ -90,3 +105,8 @@ class TaskTrainer(QuZOTrainer):
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
+
+
+def _collate(scorer: Scorer, rows: list[Encoded]) -> dict[str, Any]:
+    """The rows go along, so that a long batch can be collated again in parts."""
+    return {**scorer.collate(rows), "encoded": rows}
