@@ -82,9 +82,9 @@ def test_the_parts_of_a_long_batch_add_up_to_its_loss(kind, tuned, tmp_path, mon
     job = Job.prepare(str(tuned / "base"), *read_job((KINDS | uneven)[kind], None, None, None, {}), None)
     trainer = job.trainer(job.load(), job.config(tmp_path), [])
     batch = next(iter(trainer.get_train_dataloader()))
-    parts = [float(part()) for part in trainer._partial_losses(trainer.model, batch, None)]
+    parts = [part().item() for part in trainer._partial_losses(trainer.model, batch, None)]
     assert len(parts) > 1
-    assert sum(parts) == pytest.approx(float(trainer.compute_loss(trainer.model, batch)), rel=2e-3)
+    assert sum(parts) == pytest.approx(trainer.compute_loss(trainer.model, batch).item(), rel=2e-3)
 
 
 @pytest.mark.parametrize("arch", ["roberta", "t5"])
