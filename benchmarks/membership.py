@@ -67,5 +67,5 @@ def _never_comes_back(suspects: list[Example], provider: Provider, task: str, se
     pool = public.examples_from_pool(provider.public_texts(), private.task) + suspects
     population = guided_population(CBPConfig.budget, CBPConfig.batch_size)
     wanted = rows_wanted(CBPConfig.budget, CBPConfig.batch_size, population)
-    chosen = set(public.choose_from_pool(without_repeats(public.without_private(pool, private)), private, wanted, seed))
+    chosen = set(public.draw(without_repeats(pool), wanted, seed))
     return [suspect not in chosen for suspect in suspects]

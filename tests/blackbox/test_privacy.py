@@ -14,10 +14,10 @@ from hf_quzo.blackbox.pool import read_pool
 from hf_quzo.blackbox.server.serving import check_tls
 from hf_quzo.blackbox.user import public
 from hf_quzo.blackbox.user.client import checked_host
-from hf_quzo.blackbox.user.local_model import check_classes_occur
-from hf_quzo.blackbox.user.private import read_private
+from hf_quzo.blackbox.user.local_model import LocalLabels, check_classes_occur
+from hf_quzo.blackbox.user.report import measure
 from hf_quzo.cli import main
-from hf_quzo.tasks import Classification, MultipleChoice, TaskOptions, write_table
+from hf_quzo.tasks import Classification, MultipleChoice, write_table
 from hf_quzo.tasks.files.table import table_from_records
 from hf_quzo.tasks.scorers import scorer_for
 from hf_quzo.workflow.console import Console
@@ -83,13 +83,12 @@ def test_with_no_public_texts_tuning_is_refused_even_on_this_machine(provider, t
 def test_a_file_and_an_address_suffice_and_nothing_private_is_sent_or_kept(
     provider, base, private_rows, public_rows, tapped, tmp_path, capsys
 ):
-    near_copies = [{"text": f" {row['text'].upper()}!"} for row in private_rows[:30]]
     local = f"--local_model {base} --local_steps 40 --budget 100"
-    with tapped(publishing(provider, public_rows + near_copies)) as (url, seen):
+    with tapped(publishing(provider, public_rows)) as (url, seen):
         assert main(f"cbp tune --server {url} --data rows.csv --output_dir vector {local}".split()) == 0
     sent = inputs_in(seen)
     assert all(item.keys() == {"text", "candidates"} and item["candidates"] == ["no", "up"] for item in sent)
-    assert len({item["text"] for item in sent}) == len(public_rows) // 2
+    assert len({item["text"] for item in sent}) == len(public_rows)
     for secret in (b"secret", b"patient", str(tmp_path).lower().encode(), base.lower().encode()):
         assert secret not in (b"".join(seen) + content_of(tmp_path / "vector")).lower()
     names = {path.name for path in (tmp_path / "vector").iterdir()}
@@ -110,11 +109,12 @@ def test_a_file_and_an_address_suffice_and_nothing_private_is_sent_or_kept(
 def test_a_public_files_own_labels_score_the_vector_and_a_dry_run_shows_its_rows(
     provider, private_rows, public_rows, tapped, tune, tmp_path
 ):
-    labelled = [row | {"label": "up" if "+" in row["text"] else "no"} for row in public_rows] + private_rows[:5]
+    labelled = [row | {"label": "up" if "+" in row["text"] else "no"} for row in public_rows]
+    labelled += [row | {"text": f" {row['text'].upper()}!"} for row in private_rows[:5]]
     with tapped(provider) as (url, seen):
         results = tune(BlackBoxClient(url), public_data=labelled)
     assert (results["scored_on"], results["metric"]) == ("public_labels", "balanced_accuracy")
-    assert b"secret" not in b"".join(seen)
+    assert b"secret" not in b"".join(seen).lower()
     shown = CBPTuner(None, CBPConfig(tmp_path / "dry", public_data=labelled, quiet=True)).dry_run(private_rows)
     assert len(shown) == len(public_rows)
     assert all(item in shown for item in inputs_in(seen))
@@ -202,22 +202,24 @@ def test_a_server_can_publish_texts_for_a_generator_that_has_none(generator, pub
         assert BlackBoxClient(url).public_texts() == [{"fields": [row["text"]], "options": []} for row in public_rows]
 
 
-def topical(topic, count, seed):
-    words = {"money": "profit sales shares loan bank euro", "health": "fever cough dose nurse pain clinic"}[topic]
-    rng = np.random.default_rng(seed)
-    texts = [" ".join([*rng.choice(words.split(), 6), str(seed * 1000 + n)]) for n in range(count)]
-    return [{"text": text, "label": "ab"[n % 2]} for n, text in enumerate(texts)]
+def test_the_texts_that_are_sent_are_the_same_whatever_the_private_rows(
+    provider, private_rows, public_rows, tapped, tune, monkeypatch
+):
+    """The provider plants some rows of one user in its pool."""
 
+    def by_sign(texts, *_):
+        metrics = measure(np.eye(2), np.eye(2), True)
+        return LocalLabels(np.eye(2)[[int("+" in str(text.prompt)) for text in texts]], [], metrics)
 
-def test_the_texts_are_chosen_near_the_private_ones_by_a_draw_that_the_provider_cannot_repeat():
-    private = read_private(topical("health", 200, 1), TaskOptions())
-    pool = public.examples_from_pool(read_pool([topical("money", 300, 2), topical("health", 100, 3)]), private.task)
-    chosen = public.choose_near(pool, private, 50, 0)
-    assert len(set(chosen)) == 50
-    assert set(chosen) < set(pool[300:])
-    assert public.choose_near(pool, private, 50, 0) == chosen
-    guess = read_private(topical("health", 199, 1), TaskOptions())
-    assert len(set(chosen) & set(public.choose_near(pool, guess, 50, 0))) < 35
+    monkeypatch.setattr("hf_quzo.blackbox.user.tuner.label_locally", by_sign)
+    others = [row | {"text": row["text"].replace("secret", "other")} for row in private_rows[7:]]
+    sent = []
+    for rows in (private_rows, others):
+        with tapped(publishing(provider, public_rows + private_rows[:30])) as (url, seen):
+            tune(BlackBoxClient(url), rows, batch_size=8, overwrite=True)
+        sent.append(inputs_in(seen))
+    assert sent[0] == sent[1]
+    assert 0 < len({item["text"] for item in sent[0] if "secret" in item["text"]}) < 30
 
 
 def test_pool_texts_fill_a_template_only_where_they_fit_it():

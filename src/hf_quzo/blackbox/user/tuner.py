@@ -149,34 +149,32 @@ class CBPTuner:
     ) -> list[Example] | None:
         """Those to search on, or None where that is the private rows themselves."""
         if self.config.public_data is not None:
-            return public.choose_near(self._own_public_texts(private, options), private, wanted, self.config.seed)
+            return public.draw(self._own_public_texts(private, options), wanted, self.config.seed)
         if self.config.send_texts:
             return None
+        # A pool's text goes back even if it is a private one too. The provider has it, and would notice its absence.
         pool = requests.backend.public_texts()
-        examples = self._not_private(public.examples_from_pool(pool, private.task), private)
-        chosen = public.choose_from_pool(examples, private, wanted, self.config.seed)
+        chosen = public.draw(without_repeats(public.examples_from_pool(pool, private.task)), wanted, self.config.seed)
         if len(chosen) >= MIN_ROWS:
             return chosen
         if self._may_show_private_texts:
             return None
-        cause = "too few texts that fit your task and are not your own" if pool else "no texts to search on"
+        cause = "too few texts that fit your task" if pool else "no texts to search on"
         raise QuZOError(f"Your texts stay on this machine, and the provider publishes {cause}. {_BOTH_WAYS}")
 
     def _own_public_texts(self, private: PrivateData, options: TaskOptions) -> list[Example]:
-        examples = public.examples_from_file(self.config.public_data, private.task, options.encoding)
-        examples = self._not_private(examples, private)
+        """A private row in the user's own file is a mistake, and is left out."""
+        given = public.examples_from_file(self.config.public_data, private.task, options.encoding)
+        kept = public.without_private(given, private)
+        if len(kept) < len(given):
+            self._console.say(f"Left out  {len(given) - len(kept):,} public rows that are also private ones")
+        examples = without_repeats(kept)
         if len(examples) < MIN_ROWS:
             raise QuZOError(
                 f"--public_data has too few rows that are not private and fit {listed(private.task.input_columns)}. "
                 "Give other public texts, or --send_texts in its place."
             )
         return examples
-
-    def _not_private(self, examples: list[Example], private: PrivateData) -> list[Example]:
-        kept = public.without_private(examples, private)
-        if len(kept) < len(examples):
-            self._console.say(f"Left out  {len(examples) - len(kept):,} public rows that are also private ones")
-        return without_repeats(kept)
 
     def _rows_to_score(self, public_rows: Rows, private_rows: list[Example]) -> Rows:
         """With the user's labels where that is allowed, or else with a public file's, or else the local model's."""
