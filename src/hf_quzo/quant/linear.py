@@ -67,7 +67,9 @@ class QuantLinear(nn.Linear):
 
     @property
     def matrix(self) -> Layout:
-        return self.layout(self.grid, (self.out_features, self.in_features), self.codes, self.scale, self.shift)
+        buffers = self._buffers  # as attributes they take a microsecond each, and writing a token reads a thousand
+        shape = (self.out_features, self.in_features)
+        return self.layout(self.grid, shape, buffers["codes"], buffers["scale"], buffers["shift"])
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -119,7 +121,8 @@ class QuantLinear(nn.Linear):
 
     def product(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         """x·Wᵀ for a matrix x. With `rows`, the other rows of the result are not meaningful."""
-        return self.add_pending(x, self.matrix.multiply(x, rows, self.rounds_activations))
+        matrix = self.matrix
+        return self.add_pending(x, matrix.multiply(x, rows, self.int8_activations and matrix.takes_int8_activations))
 
     def add_pending(self, x: Tensor, y: Tensor) -> Tensor:
         if self.pending_left is None or self.pending_right is None:
@@ -137,7 +140,8 @@ class QuantLinear(nn.Linear):
         x = input.reshape(-1, self.in_features)
         real = self.real_tokens
         rows = real[1].to(x.device) if real is not None and input.shape[:-1] == real[0] else None
-        with torch.autocast(x.device.type, enabled=False):
+        device = x.device.type
+        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
             if x.requires_grad and torch.is_grad_enabled():
                 y = _FrozenProduct.apply(x, self, rows)
             else:

@@ -1,25 +1,24 @@
 """Prompts to tokens, and tokens to completions, greedy or sampled from a private stream."""
 
-import inspect
 import math
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.modeling.log_probs import end_tokens, generate_greedily
-from hf_quzo.modeling.structure import body_of, has_prompt
+from hf_quzo.modeling.decoding import Tokens, decode, most_likely, padded
+from hf_quzo.modeling.log_probs import end_tokens
 from hf_quzo.quant.randomness import Stream
 
-Tokens = list[int]
+__all__ = ["Tokens", "complete", "padded", "prompt_tokens"]
+
 _PROMPT_FORMS = 'a text, or a list of messages such as [{"role": "user", "content": "..."}]'
 
 
-def prompt_tokens(tokenizer: Any, row: Any) -> Tokens:
+def prompt_tokens(tokenizer: Any, row: Any, **template_options: Any) -> Tokens:
     if not isinstance(row, Mapping) or "prompt" not in row:
         found = f"has {', '.join(map(str, row))}" if isinstance(row, Mapping) else f"is a {type(row).__name__}"
         raise QuZOError(f"With reward_funcs each row needs a column `prompt`: {_PROMPT_FORMS}. This row {found}.")
@@ -32,7 +31,7 @@ def prompt_tokens(tokenizer: Any, row: Any) -> Tokens:
             raise QuZOError("The prompts are conversations, and the model has no chat template. Give them as text.")
         begun = prompt[-1]["role"] == "assistant"
         text = tokenizer.apply_chat_template(
-            prompt, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
+            prompt, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun, **template_options
         )
         tokens = tokenizer.encode(text, add_special_tokens=False)
     if not tokens:
@@ -40,16 +39,6 @@ def prompt_tokens(tokenizer: Any, row: Any) -> Tokens:
     return tokens
 
 
-def padded(rows: list[Tokens], device: torch.device, side: str = "right") -> dict[str, Tensor]:
-    ids = [torch.tensor(row, device=device) for row in rows]
-    masks = [torch.ones_like(row) for row in ids]
-    return {
-        "input_ids": pad_sequence(ids, batch_first=True, padding_side=side),
-        "attention_mask": pad_sequence(masks, batch_first=True, padding_side=side),
-    }
-
-
-@torch.no_grad()
 def complete(
     model: Any,
     tokenizer: Any,
@@ -58,6 +47,11 @@ def complete(
     copies: int = 1,
     temperature: float = 1.0,
     stream: Stream | None = None,
+    *,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float | None = None,
+    ends: Collection[int] = (),
 ) -> list[Tokens]:
     """The completions of each prompt in turn, with their end tokens.
 
@@ -69,49 +63,40 @@ def complete(
         copies: The completions of each prompt.
         temperature: Of the sampling.
         stream: The random numbers to sample with. Without one, decoding is greedy.
+        top_k: Sample among so many of the likeliest tokens. 0 is all.
+        top_p: Sample among the fewest likeliest tokens that have this probability together.
+        min_p: Sample among the tokens that are at least this fraction as likely as the likeliest.
+        ends: Tokens that end a completion, beside the model's and the tokenizer's.
     """
     longest = max(map(len, prompts))
     room = getattr(model.config.get_text_config(), "max_position_embeddings", math.inf) - longest
     if room < 1:
         raise QuZOError(f"A prompt of {longest} tokens fills the model's whole context. Shorten it.")
-    ends = sorted(end_tokens(model, tokenizer))
-    inputs = padded(prompts, model.device, "left")
-    output = generate_greedily(
-        model,
-        **{name: value.repeat_interleave(copies, 0) for name, value in inputs.items()},
-        **(_read_once(model, inputs, copies) if copies > 1 else {}),
-        max_new_tokens=min(length, room),
-        eos_token_id=ends or None,
-        pad_token_id=ends[0] if ends else 0,
-        logits_processor=None if stream is None else [partial(_draw, temperature, stream)],
-    )
-    rows = output[:, inputs["input_ids"].shape[1] :].tolist()
-    return [_up_to_end(row, ends) for row in rows]
+    all_ends = end_tokens(model, tokenizer).union(ends)
+    repeated = [prompt for prompt in prompts for _ in range(copies)]
+    truncate = _truncation(top_k, top_p, min_p)
+
+    def choose(logits: Tensor, rows: list[int]) -> Tensor:
+        if stream is None:
+            return most_likely(logits, rows)
+        uniform = stream.uniform((len(repeated), 1))[rows]  # a row's draws do not depend on when the others end
+        return _drawn(truncate(None, logits / temperature), uniform)
+
+    return decode(model, repeated, int(min(length, room)), lambda tokens: tokens[-1] in all_ends, choose)
 
 
-def _up_to_end(tokens: Tokens, ends: Tokens) -> Tokens:
-    for place, token in enumerate(tokens):
-        if token in ends:
-            return tokens[: place + 1]
-    return tokens
+def _truncation(top_k: int, top_p: float, min_p: float | None) -> Any:
+    warpers = LogitsProcessorList()
+    if top_k:
+        warpers.append(TopKLogitsWarper(top_k))
+    if top_p < 1:
+        warpers.append(TopPLogitsWarper(top_p))
+    if min_p:
+        warpers.append(MinPLogitsWarper(min_p))
+    return warpers
 
 
-def _read_once(model: Any, inputs: dict[str, Tensor], copies: int) -> dict[str, Any]:
-    """The cache of all but each prompt's last token, repeated for its copies."""
-    body = body_of(model)
-    before = {name: value[:, :-1] for name, value in inputs.items()}
-    takes = inspect.signature(body.forward).parameters.keys()
-    if has_prompt(model) or not before["input_ids"].numel() or not {"position_ids", "past_key_values"} <= takes:
-        return {}
-    positions = (before["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    cache = body(**before, position_ids=positions, use_cache=True).past_key_values
-    cache.reorder_cache(torch.arange(len(positions), device=positions.device).repeat_interleave(copies))
-    return {"past_key_values": cache}
-
-
-def _draw(temperature: float, stream: Stream, input_ids: Tensor, scores: Tensor) -> Tensor:
-    """Scores whose greedy choice is a sample."""
-    cumulative = (scores.float() / temperature).softmax(1).cumsum(1)
-    uniform = stream.uniform((len(cumulative), 1)).to(cumulative)
-    drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
-    return torch.zeros_like(scores).scatter_(1, drawn.clamp(max=scores.shape[1] - 1), 1)
+def _drawn(logits: Tensor, uniform: Tensor) -> Tensor:
+    cumulative = logits.softmax(1).cumsum(1)
+    drawn = torch.searchsorted(cumulative, uniform.to(cumulative) * cumulative[:, -1:], right=True)
+    return drawn[:, 0].clamp(max=logits.shape[1] - 1)
