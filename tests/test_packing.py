@@ -57,6 +57,24 @@ def test_backprop_through_shared_tokens_sums_the_rows_gradients():
     torch.testing.assert_close(*(torch.autograd.grad(logits.square().mean(), gain)[0] for logits in both))
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        {"attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1]])},
+        {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1], [1, 1, 1, 1, 1, 1]])},
+        {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]])},
+    ],
+    ids=["whole rows", "padding on the left", "a hole", "two texts in a row"],
+)
+def test_attention_follows_the_mask_and_the_positions(more):
+    model = family("mistral")
+    inputs = {"input_ids": torch.arange(4, 16).view(2, 6), **more}
+    real = more.get("attention_mask", torch.ones(2, 6)).nonzero().T
+    expected = model(**inputs, use_cache=False).logits[*real]
+    torch.testing.assert_close(logits_at(model, inputs, *real), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_rows_stay_apart_under_dropout():
     model = family("gpt2").train()
     logits = logits_at(model, INPUTS, torch.tensor([0, 1]), torch.tensor([1, 1]))

@@ -5,6 +5,7 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from hf_quzo.modeling.structure import replaced
+from hf_quzo.quant.kernels import attention as kernel
 
 NAME = "hf_quzo"
 # (module, query, key, value, mask, **options) to (output, weights), as `AttentionInterface` has it
@@ -55,6 +57,37 @@ def own_attention(module: Any, *, any_mask: bool = False) -> Attention:
     if name in (None, "eager"):
         return sys.modules[type(module).forward.__module__].eager_attention_forward
     return AttentionInterface()["sdpa" if any_mask else name]
+
+
+@dataclass
+class Watching:
+    """For `attending_with`: the module's own attention, whose keys, values, mask and options `see` is shown."""
+
+    see: Callable[[Any, Tensor, Tensor, Any, dict[str, Any]], None]
+
+    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+        self.see(module, key, value, mask, options)
+        return own_attention(module)(module, query, key, value, mask, **options)
+
+
+def stand_in_of(module: Any) -> Attention | None:
+    """Within an attention function, the one that was set before it and that `own_attention` leads to."""
+    return vars(module.config).get("stand_in", [None])[0]
+
+
+def suits_kernel(query: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+    """Whether the attention that these arguments ask for is the plain one, on a CPU that has our kernel."""
+    is_plain = not options.get("dropout") and options.get("softcap") is None
+    return is_plain and kernel.can_attend(query, value)
+
+
+def attend_by_kernel(
+    query: Tensor, key: Tensor, value: Tensor, sequences: kernel.Sequences, options: dict[str, Any]
+) -> Tensor:
+    """For one row, with the shapes that an attention function takes and gives."""
+    by_token = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    return kernel.attend(*by_token, sequences, scale, options.get("sliding_window"))[None]
 
 
 def visible_keys(

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hf_quzo.modeling.attention import own_attention
+from hf_quzo.modeling.attention import attend_by_kernel, own_attention, suits_kernel
+from hf_quzo.quant.kernels.attention import Sequences
 
 GROWTH = 64  # positions; most replies end long before their limit
 
@@ -36,12 +37,14 @@ class KVCache:
         self._capacity = min(longest_prompt + GROWTH, limit)
         self._stored: dict[nn.Module, Tensor] = {}  # as (2, slots, heads, positions, head size)
         self._spans: list[Span] = []
+        self._sequences: Sequences | None = None
         self._positions = torch.empty(0)
         self._length = 0
         self._masks: dict[Any, Tensor] = {}
 
     def expect_spans(self, spans: list[Span]) -> None:
         self._spans = spans
+        self._sequences = None
         self._masks.clear()
 
     def expect_one_each(self, positions: list[int]) -> None:
@@ -70,17 +73,31 @@ class KVCache:
 
     def _attend_by_span(self, module: Any, query: Tensor, new: Tensor, options: dict[str, Any]) -> Tensor:
         stored = self._stored[module]
-        attention = own_attention(module)
         sizes = [span.stop - span.start for span in self._spans]
-        outputs = []
-        for span, queries, own in zip(self._spans, query.split(sizes, 2), new.split(sizes, 2), strict=True):
-            row = stored[:, span.slot, :, : span.stop]
+        for span, own in zip(self._spans, new.split(sizes, 2), strict=True):
             if span.follows_neighbour:
-                row[:, :, : span.start] = stored[:, span.slot - 1, :, : span.start]
-            row[:, :, span.start :] = own
+                stored[:, span.slot, :, : span.start] = stored[:, span.slot - 1, :, : span.start]
+            stored[:, span.slot, :, span.start : span.stop] = own
+        if stored.dtype == torch.float32 and suits_kernel(query, new, options):
+            return self._attend_by_kernel(query, stored, options)
+        outputs = []
+        for span, queries in zip(self._spans, query.split(sizes, 2), strict=True):
+            row = stored[:, span.slot, :, : span.stop]
             mask = self._mask(span, options.get("sliding_window"), query)
-            outputs.append(attention(module, queries, row[:1], row[1:], mask, **options)[0])
+            outputs.append(own_attention(module)(module, queries, row[:1], row[1:], mask, **options)[0])
         return torch.cat(outputs, 1)
+
+    def _attend_by_kernel(self, query: Tensor, stored: Tensor, options: dict[str, Any]) -> Tensor:
+        """The slots are seen as one row, in which the places of a slot's other heads lie unused."""
+        _, slots, heads, capacity, size = stored.shape
+        step = heads * capacity
+        if self._sequences is None:
+            tokens = torch.cat([torch.arange(span.stop) + span.slot * step for span in self._spans])
+            starts, stops = torch.tensor([(span.start, span.stop) for span in self._spans]).T
+            self._sequences = Sequences.of(tokens, stops, stops - starts)
+        shape = (2, heads, (slots - 1) * step + capacity, size)
+        row = stored.as_strided(shape, (stored.stride(0), capacity * size, size, 1))
+        return attend_by_kernel(query, row[:1], row[1:], self._sequences, options)
 
     def _attend_by_row(self, module: Any, query: Tensor, new: Tensor, options: dict[str, Any]) -> Tensor:
         stored = self._stored[module][:, : self._rows, :, : self._length]

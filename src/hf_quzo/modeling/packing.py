@@ -2,6 +2,7 @@
 
 In a causal model a token's state depends on nothing after it, so a template, a system prompt or a question under
 several options gives the same states in every row. Attention still sees whole rows, so the results are the same.
+On a CPU our kernel reads those rows where the distinct tokens lie.
 """
 
 import contextlib
@@ -13,9 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_quzo.modeling.attention import attending_with, attention_modules, own_attention
+from hf_quzo.modeling.attention import (
+    Watching,
+    attend_by_kernel,
+    attending_with,
+    attention_modules,
+    own_attention,
+    stand_in_of,
+    suits_kernel,
+)
 from hf_quzo.modeling.blocks import by_token, find_blocks, hidden_of, with_hidden, wrapping
 from hf_quzo.modeling.structure import body_of, replaced, without_peft
+from hf_quzo.quant.kernels import cpu
+from hf_quzo.quant.kernels.attention import Sequences
 from hf_quzo.quant.linear import QuantLinear, skipping_padding
 
 # Those whose blocks are known to treat each token alone, outside the attention function. Others only skip padding.
@@ -30,13 +41,18 @@ ENCODER_FAMILIES = ("bert", "roberta", "xlm-roberta")
 class Packing:
     kept: Tensor  # the distinct tokens, as indices into the flattened batch
     place: Tensor  # (batch, tokens): which of those stands for each. Padding takes any.
+    sequences: Sequences | None = None  # the rows, if their padding is all that their attention mask adds
 
     def pack(self, values: Tensor) -> Tensor:
         """From (batch, tokens, ...) to (1, distinct tokens, ...)."""
+        if len(self.kept) == self.place.numel():
+            return values.flatten(0, 1)[None]
         return values.flatten(0, 1).index_select(0, self.kept.to(values.device))[None]
 
     def unpack(self, values: Tensor) -> Tensor:
-        return values[0].index_select(0, self.place.flatten().to(values.device)).unflatten(0, self.place.shape)
+        if len(self.kept) == self.place.numel():
+            return values.squeeze(0).unflatten(0, self.place.shape)
+        return values.squeeze(0).index_select(0, self.place.flatten().to(values.device)).unflatten(0, self.place.shape)
 
 
 def find_packing(inputs: Mapping[str, Tensor], causal: bool) -> Packing:
@@ -53,7 +69,23 @@ def find_packing(inputs: Mapping[str, Tensor], causal: bool) -> Packing:
         same_as[order] = same_as[order].gather(0, first_alike)
     is_kept = real & (same_as.flatten() == torch.arange(ids.numel()))
     place_among_kept = (is_kept.cumsum(0) - 1).clamp(min=0)
-    return Packing(kept=is_kept.nonzero()[:, 0], place=place_among_kept[same_as])
+    packing = Packing(kept=is_kept.nonzero()[:, 0], place=place_among_kept[same_as])
+    real = real.view(ids.shape)
+    if _is_one_sequence_each(real, inputs.get("position_ids")):
+        packing.sequences = Sequences.of(packing.place[real], real.sum(1), is_kept.view(ids.shape).sum(1), causal)
+    return packing
+
+
+def _is_one_sequence_each(real: Tensor, positions: Tensor | None) -> bool:
+    """A hole in a row would count towards a sliding window, and positions that start again mark another text."""
+    follows_real = real.roll(1, 1)
+    follows_real[:, :1] = False
+    if ((real & ~follows_real).sum(1) > 1).any():
+        return False
+    if positions is None:
+        return True
+    jumps = positions.cpu().diff(dim=1) != 1
+    return not (jumps & (real & follows_real)[:, 1:]).any()
 
 
 def packing_of(block: Any) -> Packing | None:
@@ -92,7 +124,12 @@ def _useful_packing(config: Any, inputs: Mapping[str, Tensor]) -> Packing | None
     if "input_ids" not in inputs or any(part.ndim != 2 for part in inputs.values()):
         return None
     packing = find_packing(inputs, causal and getattr(config, "is_causal", True))
-    return packing if 0 < len(packing.kept) < packing.place.numel() else None
+    is_turned_round = not getattr(config, "is_causal", True) if causal else getattr(config, "is_decoder", False)
+    if is_turned_round:  # its mask is then the model's to make
+        packing.sequences = None
+    has_kernel = packing.sequences is not None and inputs["input_ids"].is_cpu and bool(cpu.lanes())
+    saves_work = has_kernel or len(packing.kept) < packing.place.numel()
+    return packing if saves_work and len(packing.kept) else None
 
 
 def _run_packed(
@@ -115,7 +152,15 @@ def needs_every_token(block: nn.Module) -> bool:
     return block.training or is_perturbed or "stays_unpacked" in vars(block)
 
 
-def _attend(packing: Packing, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    rows = (packing.unpack(part.transpose(1, 2)).transpose(1, 2) for part in (query, key, value))
-    output = own_attention(module)(module, *rows, *args, **kwargs)[0]
+def _attend(packing: Packing, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+    def in_rows(heads: Tensor) -> Tensor:
+        return packing.unpack(heads.transpose(1, 2)).transpose(1, 2)
+
+    stand_in = stand_in_of(module)
+    sequences = packing.sequences
+    if sequences is not None and isinstance(stand_in, Watching | None) and suits_kernel(query, value, options):
+        if stand_in is not None:
+            stand_in.see(module, in_rows(key.detach()), in_rows(value.detach()), mask, options)
+        return attend_by_kernel(query, key, value, sequences, options), None
+    output = own_attention(module)(module, in_rows(query), in_rows(key), in_rows(value), mask, **options)[0]
     return packing.pack(output), None

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from hf_quzo.modeling.attention import attending_with, own_attention, visible_keys
+from hf_quzo.modeling.attention import Watching, attending_with, own_attention, visible_keys
 from hf_quzo.modeling.blocks import by_token
 
 KEYS_AT_ONCE = 1024
@@ -37,7 +37,7 @@ class SharedKeys:
         self._seen: dict[nn.Module, tuple[Tensor, Tensor, Tensor]] = {}
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
-        return attending_with(self.modules, self._record)
+        return attending_with(self.modules, Watching(self._record))
 
     def replaying(self, width: int) -> contextlib.AbstractContextManager[None]:
         return attending_with(self.modules, self._attend)
@@ -51,13 +51,12 @@ class SharedKeys:
 
         return by_token(originals, self.shape, value)
 
-    def _record(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+    def _record(self, module: Any, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> None:
         rows = self.rows.to(key.device)
         positions = self.positions.to(key.device)
         others = torch.arange(key.shape[2], device=key.device) != positions[:, None]
         visible = visible_keys(module, key, mask, rows, positions, options) & others
         self._seen[module] = (key.detach(), value.detach(), visible)
-        return own_attention(module)(module, query, key, value, mask, **options)
 
     def _attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any) -> Any:
         keys, values, visible = self._seen[module]

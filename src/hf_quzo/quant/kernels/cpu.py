@@ -13,6 +13,7 @@ from hf_quzo.quant.kernels.activations import BLOCK
 from hf_quzo.quant.matrix import Matrix
 
 VARIANTS = ("avx2", "avxvnni", "avx512", "vnni", "neon", "dotprod", "i8mm")
+_LANES = {"neon": 4, "avx2": 8, "avx512": 16}
 
 
 class _Matrix(ctypes.Structure):
@@ -46,12 +47,27 @@ def _library() -> Any:
 
 def variants() -> tuple[str, ...]:
     """The instruction sets that were built and that this CPU has."""
-    ask = getattr(_library(), "instruction_sets", None)
+    return _variants_of(_library())
+
+
+@functools.cache
+def _variants_of(library: Any) -> tuple[str, ...]:
+    ask = getattr(library, "instruction_sets", None)
     if ask is None:
         return ()
     ask.restype = ctypes.c_char_p
     present = ask().decode().split()
     return tuple(name for name in VARIANTS if name in present)
+
+
+def lanes() -> list[int]:
+    """The widths of this CPU's vectors, in floats, from the narrowest."""
+    return [_LANES[name] for name in variants() if name in _LANES]
+
+
+def run(name: str, job: ctypes.Structure) -> None:
+    if getattr(_library(), name)(ctypes.byref(job)):
+        raise MemoryError("Out of memory in a kernel. Use a smaller batch.")
 
 
 def product(variant: str, x: Tensor, codes: Matrix, rows: Tensor | None, transposed: bool = False) -> Tensor:
@@ -71,8 +87,8 @@ def product(variant: str, x: Tensor, codes: Matrix, rows: Tensor | None, transpo
     stored = _stored(codes)
     matrix = (*_pointers(*stored), *_sizes(codes))
     job = _Product(*matrix, *_pointers(x, rows, y), count, transposed, torch.get_num_threads())
-    if count and getattr(_library(), f"product_{variant}")(ctypes.byref(job)):
-        raise MemoryError("Out of memory in a quantized layer. Use a smaller batch.")
+    if count:
+        run(f"product_{variant}", job)
     return y
 
 

@@ -70,18 +70,21 @@ ALWAYS_INLINE void transposed_load_4(uint32x4_t *words, const uint8_t *const *ro
 
 #include "codebooks.h"
 #include "product.h"
+#include "sequences.h"
 #include "update.h"
 
 #define LANES 4
 #define REGISTERS 32
 #define HEIGHT 4
 #define FMA(a, b, sum) vfmaq_f32(sum, a, b)
+#define FLOAT_MAX vmaxq_f32
 #define ATTRIBUTES
 #define FROM_HALF(words) vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)(words))))
 #define SHUFFLE(table, indices) vqtbl1q_u8((uint8x16_t)(table), (uint8x16_t)(indices))
 #define REPEATED(bytes) vld1q_s8(bytes)
 #define MAX(a, b) vmaxq_s32((int32x4_t)(a), (int32x4_t)(b))
 #include "panels.h"
+#include "attention.h"
 #include "dequantize.h"
 
 #define NAME(name) name##_neon

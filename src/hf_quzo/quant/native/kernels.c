@@ -3,8 +3,9 @@
  * Activations are rounded to int8 with one scale per 32 values. Codes are read where they lie, in quanto's layouts or
  * GGUF's, and unpacked into a few panels at a time, so no second copy of a weight ever exists.
  *
- * matrix.h has the types, panels.h unpacks, tiles.h multiplies, and product.h shares that work out. Each processor's
- * file supplies the instructions, and `instruction_sets`, which names the products that this CPU runs. */
+ * matrix.h has the types, panels.h unpacks, tiles.h multiplies, and product.h shares that work out. attention.h
+ * is the rest of a block's arithmetic. Each processor's file supplies the instructions, and `instruction_sets`, which
+ * names the products that this CPU runs. */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,8 @@
 #define ALWAYS_INLINE __attribute__((always_inline)) static inline
 #define EACH_BYTE(value) (0x01010101u * (value))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+static inline int64_t rounded_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
 #include "threads.h"
 

@@ -24,8 +24,6 @@ typedef struct {
     Rounded *rounded; /* [run of PANELS blocks][tile][block][row of the tile] */
 } Band;
 
-static inline int64_t rounded_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
-
 static inline int64_t row_at(const Band *band, int64_t row) {
     return band->p->rows ? band->p->rows[band->top + row] : band->top + row;
 }

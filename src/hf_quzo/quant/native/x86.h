@@ -70,18 +70,21 @@ BASELINE ALWAYS_INLINE __m256 from_half_8(__m256i words) {
 
 #include "codebooks.h"
 #include "product.h"
+#include "sequences.h"
 #include "update.h"
 
 #define LANES 8
 #define REGISTERS 16
 #define HEIGHT 4
 #define FMA _mm256_fmadd_ps
+#define FLOAT_MAX _mm256_max_ps
 #define ATTRIBUTES BASELINE
 #define FROM_HALF(words) from_half_8((__m256i)(words))
 #define SHUFFLE(table, indices) _mm256_shuffle_epi8((__m256i)(table), (__m256i)(indices))
 #define REPEATED(bytes) _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(bytes)))
 #define MAX(a, b) _mm256_max_epi32((__m256i)(a), (__m256i)(b))
 #include "panels.h"
+#include "attention.h"
 #include "dequantize.h"
 
 #define NAME(name) name##_avx2
@@ -107,12 +110,14 @@ BASELINE ALWAYS_INLINE __m256 from_half_8(__m256i words) {
 #define REGISTERS 32
 #define HEIGHT 6
 #define FMA _mm512_fmadd_ps
+#define FLOAT_MAX _mm512_max_ps
 #define ATTRIBUTES AVX512
 #define FROM_HALF(words) _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)(words)))
 #define SHUFFLE(table, indices) _mm512_shuffle_epi8((__m512i)(table), (__m512i)(indices))
 #define REPEATED(bytes) _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)(bytes)))
 #define MAX(a, b) _mm512_max_epi32((__m512i)(a), (__m512i)(b))
 #include "panels.h"
+#include "attention.h"
 
 #define NAME(name) name##_avx512
 #define MADD16(a, b) _mm512_madd_epi16((__m512i)(a), (__m512i)(b))

@@ -1,0 +1,102 @@
+"""Attention on a CPU, for tokens of several sequences that lie in one row, with no mask and no copies of keys."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_quzo.quant.kernels import cpu
+
+_OPERANDS = ("query", "key", "value", "out", "normalisers", "d_out", "d_query", "d_key", "d_value")
+
+
+class _Heads(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("token_step", ctypes.c_int64), ("head_step", ctypes.c_int64))
+
+
+class _Attention(ctypes.Structure):
+    _fields_ = (
+        *((name, _Heads) for name in _OPERANDS),
+        *((name, ctypes.c_void_p) for name in ("sequences", "tokens")),
+        *((name, ctypes.c_int64) for name in ("count", "longest", "key_heads", "group", "size", "window", "threads")),
+        ("scale", ctypes.c_float),
+        *((name, ctypes.c_int64) for name in ("shares", "has_failed")),
+    )
+
+
+@dataclass
+class Sequences:
+    """Which keys each query sees. Each sequence has the next queries in turn, and they are those of its last tokens."""
+
+    tokens: Tensor  # the keys of one sequence after the other, by their indices
+    table: Tensor  # for each: where it starts in `tokens`, its length, its first query and its number of queries
+    longest: int
+    is_causal: bool
+
+    @classmethod
+    def of(cls, tokens: Tensor, lengths: Tensor, queries: Tensor, is_causal: bool = True) -> "Sequences":
+        table = torch.stack([lengths.cumsum(0) - lengths, lengths, queries.cumsum(0) - queries, queries], 1)
+        return cls(tokens.contiguous(), table, int(lengths.max()), is_causal)
+
+
+def can_attend(query: Tensor, value: Tensor) -> bool:
+    is_usual = query.shape[-1] == value.shape[-1] and query.shape[-1] % 4 == 0 and query.dtype != torch.float64
+    return is_usual and query.is_cpu and bool(cpu.lanes())
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float, window: int | None) -> Tensor:
+    """Computes in fp32, and passes a gradient. It never forms the scores of more than a few queries.
+
+    Args:
+        query: As (tokens, heads, head size), like the result.
+        key: Likewise. Several heads of queries may share one.
+        value: Likewise.
+        sequences: Which tokens belong together.
+        scale: Of the scores.
+        window: In causal attention, the most tokens that a query sees.
+    """
+    reach = (window or sequences.longest) if sequences.is_causal else 0
+    return _Attend.apply(*map(_readable, (query, key, value)), sequences, scale, reach).to(query.dtype)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+        out = query.new_empty(query.shape)
+        operands = (query, key, value, out, query.new_empty(*query.shape[:2], 2))
+        _run(operands, *settings)
+        ctx.save_for_backward(*operands)
+        ctx.settings = settings
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        operands = ctx.saved_tensors
+        gradients = [part.new_zeros(part.shape) for part in operands[:3]]
+        _run((*operands, _readable(gradient), *gradients), *ctx.settings)
+        return *gradients, None, None, None
+
+
+def _readable(heads: Tensor) -> Tensor:
+    return heads.float() if heads.stride(2) == 1 else heads.float().contiguous()
+
+
+def _run(operands: tuple[Tensor, ...], sequences: Sequences, scale: float, window: int) -> None:
+    query, key = operands[:2]
+    job = _Attention(
+        *(_Heads(part.data_ptr(), *part.stride()[:2]) for part in operands),
+        sequences=sequences.table.data_ptr(),
+        tokens=sequences.tokens.data_ptr(),
+        count=sequences.table.shape[0],
+        longest=sequences.longest,
+        key_heads=key.shape[1],
+        group=query.shape[1] // key.shape[1],
+        size=query.shape[2],
+        window=window,
+        threads=torch.get_num_threads(),
+        scale=scale,
+    )
+    cpu.run(f"attend_{cpu.lanes()[-1]}", job)
