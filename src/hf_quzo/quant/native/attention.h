@@ -74,7 +74,8 @@ ATTRIBUTES static void SIZED(score)(float *scores, const float *keys, const floa
 /* A job is a share of the tiles of one sequence and one head of keys. */
 ATTRIBUTES static void SIZED(attend_jobs)(int64_t begin, int64_t end, void *context) {
     Attention *a = context;
-    const int64_t width = rounded_up(a->size, TILE), room = a->longest + STRIP;
+    const int64_t size = a->size, width = rounded_up(size, TILE), room = a->longest + STRIP;
+    const float scale = a->scale;
     void *memory;
     float *keys = scratch(a, 2 * room * width + room * TILE + 2 * width * TILE, &memory);
     if (!keys) return;
@@ -88,12 +89,12 @@ ATTRIBUTES static void SIZED(attend_jobs)(int64_t begin, int64_t end, void *cont
         Tile tile;
         for (int64_t next = share * TILE; fill_tile(&tile, a, s, head, &next, TILE); next += (a->shares - 1) * TILE) {
             const int64_t first = tile.first_seen[0], count = tile.last_seen[tile.count - 1] + 1 - first;
-            SIZED(load_columns)(queries, &a->query, &tile, a->size, a->scale * LOG2_E);
+            SIZED(load_columns)(queries, &a->query, &tile, size, scale * LOG2_E);
             Floats peak[2], total[2] = {{0}};
             BOTH_SIDES peak[side] = -__builtin_inff() - (Floats){0};
             for (int64_t done = 0; done < count; done += KEYS_AT_ONCE) {
                 const int64_t some = MIN(KEYS_AT_ONCE, count - done);
-                SIZED(score)(scores + done * TILE, keys, queries, &tile, first + done, some, a->size, width);
+                SIZED(score)(scores + done * TILE, keys, queries, &tile, first + done, some, size, width);
                 for (int64_t j = done; j < done + some; j++) BOTH_SIDES peak[side] = FLOAT_MAX(peak[side], OF_TILE(Floats, scores + j * TILE));
             }
             memset(out, 0, TILE * width * sizeof *out);
@@ -111,7 +112,7 @@ ATTRIBUTES static void SIZED(attend_jobs)(int64_t begin, int64_t end, void *cont
                 float *restrict result = of_query(&a->out, &tile, i), *normaliser = of_query(&a->normalisers, &tile, i);
                 normaliser[0] = peak[i / LANES][i % LANES];
                 const float inverse = normaliser[1] = 1.0f / total[i / LANES][i % LANES];
-                for (int64_t d = 0; d < a->size; d++) result[d] = out[i * width + d] * inverse;
+                for (int64_t d = 0; d < size; d++) result[d] = out[i * width + d] * inverse;
             }
         }
     }
@@ -121,7 +122,8 @@ ATTRIBUTES static void SIZED(attend_jobs)(int64_t begin, int64_t end, void *cont
 /* A job is one head of keys in every sequence, since sequences that start alike add to the same keys' gradients. */
 ATTRIBUTES static void SIZED(differentiate_jobs)(int64_t begin, int64_t end, void *context) {
     Attention *a = context;
-    const int64_t width = rounded_up(a->size, TILE), by_key = (a->longest + STRIP) * width, by_query = TILE * width;
+    const int64_t size = a->size, width = rounded_up(size, TILE), by_key = (a->longest + STRIP) * width, by_query = TILE * width;
+    const float scale = a->scale;
     void *memory;
     float *keys = scratch(a, 4 * by_key + 6 * by_query, &memory);
     if (!keys) return;
@@ -139,15 +141,15 @@ ATTRIBUTES static void SIZED(differentiate_jobs)(int64_t begin, int64_t end, voi
             memset(d_keys, 0, (s->length + STRIP) * width * sizeof(float));
             memset(d_values, 0, (s->length + STRIP) * width * sizeof(float));
             do {
-                SIZED(load_columns)(query_columns, &a->query, &tile, a->size, a->scale * LOG2_E);
-                SIZED(load_columns)(d_out_columns, &a->d_out, &tile, a->size, 1.0f);
-                SIZED(load_columns)(out_columns, &a->out, &tile, a->size, 1.0f);
+                SIZED(load_columns)(query_columns, &a->query, &tile, size, scale * LOG2_E);
+                SIZED(load_columns)(d_out_columns, &a->d_out, &tile, size, 1.0f);
+                SIZED(load_columns)(out_columns, &a->out, &tile, size, 1.0f);
                 Floats peak[2] = {{0}}, inverse[2] = {{0}}, mean[2] = {{0}}; /* the last of the weights' gradients */
-                for (int64_t d = 0; d < a->size; d++)
+                for (int64_t d = 0; d < size; d++)
                     BOTH_SIDES mean[side] += OF_TILE(Floats, d_out_columns + d * TILE) * OF_TILE(Floats, out_columns + d * TILE);
                 for (int i = 0; i < tile.count; i++) {
-                    SIZED(copy_padded)(query_rows + i * width, of_query(&a->query, &tile, i), a->size, width);
-                    SIZED(copy_padded)(d_out_rows + i * width, of_query(&a->d_out, &tile, i), a->size, width);
+                    SIZED(copy_padded)(query_rows + i * width, of_query(&a->query, &tile, i), size, width);
+                    SIZED(copy_padded)(d_out_rows + i * width, of_query(&a->d_out, &tile, i), size, width);
                     peak[i / LANES][i % LANES] = of_query(&a->normalisers, &tile, i)[0];
                     inverse[i / LANES][i % LANES] = of_query(&a->normalisers, &tile, i)[1];
                 }
@@ -155,24 +157,24 @@ ATTRIBUTES static void SIZED(differentiate_jobs)(int64_t begin, int64_t end, voi
                 const int64_t stop = tile.last_seen[tile.count - 1] + 1;
                 for (int64_t first = tile.first_seen[0]; first < stop; first += KEYS_AT_ONCE) {
                     const int64_t some = MIN(KEYS_AT_ONCE, stop - first), whole = rounded_up(some, STRIP);
-                    SIZED(score)(weights, keys, query_columns, &tile, first, whole, a->size, width);
-                    SIZED(matmul)(d_scores, 0, values + first * width, width, 1, d_out_columns, some, a->size, TILE);
+                    SIZED(score)(weights, keys, query_columns, &tile, first, whole, size, width);
+                    SIZED(matmul)(d_scores, 0, values + first * width, width, 1, d_out_columns, some, size, TILE);
                     for (int64_t j = 0; j < whole * TILE; j += TILE)
                         BOTH_SIDES {
                             Floats *weight = &OF_TILE(Floats, weights + j), *d_score = &OF_TILE(Floats, d_scores + j);
                             *weight = SIZED(power_of_two)(*weight - peak[side]) * inverse[side];
-                            *d_score = (*d_score - mean[side]) * *weight * a->scale;
+                            *d_score = (*d_score - mean[side]) * *weight * scale;
                         }
                     SIZED(matmul)(d_values + first * width, 1, weights, TILE, 1, d_out_rows, some, tile.count, width);
                     SIZED(matmul)(d_keys + first * width, 1, d_scores, TILE, 1, query_rows, some, tile.count, width);
                     SIZED(matmul)(d_queries, 1, d_scores, 1, TILE, keys + first * width, tile.count, some, width);
                 }
-                for (int i = 0; i < tile.count; i++) memcpy(of_query(&a->d_query, &tile, i), d_queries + i * width, a->size * sizeof(float));
+                for (int i = 0; i < tile.count; i++) memcpy(of_query(&a->d_query, &tile, i), d_queries + i * width, size * sizeof(float));
             } while (fill_tile(&tile, a, s, head, &next, TILE));
             for (int64_t j = 0; j < s->length; j++) {
                 float *restrict d_key = of_key(a, &a->d_key, s, j, head), *restrict d_value = of_key(a, &a->d_value, s, j, head);
-                for (int64_t d = 0; d < a->size; d++) d_key[d] += d_keys[j * width + d];
-                for (int64_t d = 0; d < a->size; d++) d_value[d] += d_values[j * width + d];
+                for (int64_t d = 0; d < size; d++) d_key[d] += d_keys[j * width + d];
+                for (int64_t d = 0; d < size; d++) d_value[d] += d_values[j * width + d];
             }
         }
     free(memory);
