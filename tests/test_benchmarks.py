@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +11,11 @@ from llama_cpp import needs_llama_cpp
 from tiny import VOCABULARY, save_tiny
 
 from benchmarks import __main__ as entry
-from benchmarks import llama_cpp, materials, tables, tuning
+from benchmarks import commands, large_inputs, llama_cpp, materials, stock_trl, tables, tuning
 from benchmarks.contest import Contest, LoRA
 from benchmarks.materials import MATERIALS, Material, Question, chat
 from benchmarks.runner import ROOT, Runner
-from benchmarks.suites import assistant, directions, memory, paper_rule, quality, steps
+from benchmarks.suites import assistant, directions, paper_rule, quality, scale, steps
 
 
 class InProcess(Runner):
@@ -225,10 +226,33 @@ def test_each_method_s_step_is_timed(method, base):
     assert result["peak"] > 2**20
 
 
-def test_prediction_and_lora_are_measured_on_what_training_saved(base, tmp_path):
-    for command in ("train", "predict", "lora"):
-        assert memory.peak_of(command, "sst2", base, "int4", str(tmp_path / "out"))["peak"] >= 0
-    assert json.loads((tmp_path / "out/results.json").read_text())["steps"] == memory.STEPS
+def test_stock_trl_learns_from_the_tokens_that_we_read(base, tmp_path):
+    rows = tmp_path / "rows.json"
+    rows.write_text(json.dumps(commands.token_rows(tuning.job_for("sst2", base))))
+    folder = str(tmp_path / "adapter")
+    assert len(stock_trl.train(base, str(rows), folder, steps=20, rate=2e-2, depth=1)) == 20
+    assert commands.score_saved("sst2", base, folder, is_adapter=True)["accuracy"] == 1
+    assert "hf_quzo" not in Path(stock_trl.__file__).read_text().partition("import json")[2]
+
+
+@pytest.mark.parametrize(
+    ("best", "cells"), [(0.9, ("89.0 in 40 s (20 steps)", "0.50")), (0.95, ("92.0 in 80 s (40 steps)", "not reached"))]
+)
+def test_a_race_ends_at_the_first_run_within_a_point(best, cells, tmp_path):
+    def run(function, **call):
+        if function is commands.score_saved:
+            return {"accuracy": {"10": 0.8, "20": 0.89, "40": 0.92}[call["folder"][-2:]]}
+        return {"train_seconds": 2 * call.get("max_steps", 0)}
+
+    runner = SimpleNamespace(run=run, run_once=run, path=Runner(tmp_path).path)
+    contest = SimpleNamespace(task="trec", metric="accuracy", lora_runs=lambda _: [{"accuracy": best, "seconds": 80}])
+    assert scale.race_lora(runner, scale.Race(contest, (10, 20, 40)))[::2] == cells
+
+
+def test_the_random_7b_has_the_mix_of_types_that_llama_cpp_gives():
+    finer = [block for block in range(32) if large_inputs.has_more_bits(block, 32)]
+    assert finer == [0, 1, 2, 3, 6, 9, 12, 15, 18, 21, 24, 27, 28, 29, 30, 31]
+    assert [large_inputs.has_more_bits(block, 2) for block in range(2)] == [False, True]
 
 
 def test_the_long_runs_give_curves_and_a_plot(base, tmp_path):

@@ -1,4 +1,4 @@
-"""The time and memory of one step beside LoRA's, and the gain from a second thread.
+"""The time and memory of one step beside LoRA's.
 
 The rows of the random model need no data and no network, so they serve to try a GPU.
 """
@@ -33,9 +33,6 @@ def measure(runner: Runner, row: tuple[str, str, str]) -> Cells:
     yield "seconds", f"{run['seconds']:.3f}"
     yield "over a forward pass", f"{run['seconds'] / forward['seconds']:.2f}"
     yield "peak MiB", mebibytes(run["peak"])
-    if runner.device == "cpu":
-        two = runner.run(time_method, model=model, weights=weights, method=method, environment={"OMP_NUM_THREADS": "2"})
-        yield "speed on two threads over one", f"{run['seconds'] / two['seconds']:.2f}"
 
 
 def write_random(folder: str) -> Result:

@@ -132,7 +132,7 @@ def test_estimate_needs_only_a_config_for_memory_and_a_trial_for_time(base, tmp_
     assert int8 - int4 == pytest.approx(6.48e9 * (1 - 5 / 8) + 2.62e8 * (2 - 34 / 32), rel=0.01)
     assert main(["estimate", "--model", base, "--data", "rows.csv", "--max_steps", "50", "--output", "cost.json"]) == 0
     cost = json.loads((tmp_path / "cost.json").read_text())
-    assert cost["train_seconds"] == pytest.approx(50 * cost["seconds_per_step"])
+    assert cost["seconds"] > cost["train_seconds"] == pytest.approx(50 * cost["seconds_per_step"])
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_kind_is_inferred_learnt_scored_again_and_predicted(kind, tuned):
 
 @pytest.mark.parametrize(("kind", "writes"), [("generation", True), ("preference", False)])
 def test_an_estimate_counts_new_tokens_only_where_a_run_writes(kind, writes, tuned, monkeypatch):
-    monkeypatch.setattr(memory, "predicted_peak", lambda config, weights, tokens, generated: generated)
+    monkeypatch.setattr(memory, "predicted_peak", lambda model, weights, tokens, written: written)
     found = workflow.estimate(tuned / "base", KINDS[kind], no_trial=True, quiet=True)
     assert (found["peak_memory_bytes"] > 0) == writes
 

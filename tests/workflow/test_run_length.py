@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 from collections import Counter
 from types import SimpleNamespace
@@ -16,8 +17,10 @@ from hf_quzo.tasks import Generation, MultipleChoice
 from hf_quzo.tasks.metrics import Prediction, score_classes, score_loss
 from hf_quzo.workflow.files.job_inputs import read_job
 from hf_quzo.workflow.run.early_end import has_levelled_off
+from hf_quzo.workflow.run.forecast import Forecast
 from hf_quzo.workflow.run.job import Job
 from hf_quzo.workflow.run.standings import Standing
+from hf_quzo.workflow.run.work import Work
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +68,38 @@ def test_with_little_free_memory_fewer_tokens_go_at_a_time_and_give_the_same_ans
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=free))
     assert predictor(rows) == at_once
     assert 100 < max(sizes) <= 150
+
+
+def test_a_run_says_its_memory_and_its_time_before_it_scores_or_calibrates(base, tmp_path, monkeypatch, capsys):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("hf_quzo.modeling.loading.calibrate", stop)
+    with pytest.raises(KeyboardInterrupt):
+        workflow.train(base, labelled(40), tmp_path, weights="int4", max_steps=7)
+    assert re.search(r"Memory +about [\d.]+ GiB\nTime +roughly \d+ s for 7 steps", capsys.readouterr().out)
+
+
+def test_a_forecast_follows_the_tokens_and_a_trial_on_long_rows_takes_few_of_them(base, monkeypatch):
+    def job_on(length):
+        rows = [{"text": f"{n} {'x' * length}", "label": "ab"[n % 2]} for n in range(40)]
+        return Job.prepare(base, *read_job(rows, None, None, None, {}), None)
+
+    short, long = (Work(job_on(length), is_held=False) for length in (100, 400))
+    assert long.of_step(3) > 3 * short.of_step(3)
+    assert long.of_step(3) < long.of_step(2) < Work(job_on(400), is_held=True).of_step(2)
+
+    sizes = []
+    step = QuZOTrainer.training_step
+
+    def counting(trainer, model, inputs, *args):
+        sizes.append(len(inputs["input_ids"]))
+        return step(trainer, model, inputs, *args)
+
+    monkeypatch.setattr(QuZOTrainer, "training_step", counting)
+    forecast = Forecast.from_a_trial(job_on(400), patience=1e-6)
+    assert sizes == [1]
+    assert forecast.steps_within(forecast.train_seconds(9), most=60) == 9
 
 
 def test_a_run_has_levelled_off_only_where_the_rows_can_tell():

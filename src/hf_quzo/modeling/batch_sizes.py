@@ -8,7 +8,7 @@ import torch
 
 from hf_quzo.modeling.structure import block_layers
 
-CPU_BYTES = 384 * 2**20  # larger batches gain little, and would set a run's peak
+CPU_BYTES = 640 * 2**20  # larger batches gain little, and would set a run's peak
 _SHARE_OF_FREE_MEMORY = 0.5
 
 Item = TypeVar("Item")

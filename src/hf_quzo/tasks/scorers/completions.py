@@ -1,5 +1,6 @@
 """Generation: the loss covers the answer alone, and predictions are decoded greedily."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.modeling.decoding import decode, most_likely
 from hf_quzo.modeling.log_probs import end_tokens, generate_greedily, token_log_probs
 from hf_quzo.modeling.rows import row_sums
 from hf_quzo.tasks.generation import DEFAULT_NEW_TOKENS, Generation
@@ -15,6 +17,8 @@ from hf_quzo.tasks.scorers.chats import ChatEncoder, ChatTokens
 from hf_quzo.tasks.scorers.encoding import Context, Encoder, Sequence
 from hf_quzo.tasks.scorers.scorer import Batch, Encoded, RowScorer, on_device, scored_tokens
 from hf_quzo.tasks.task import Example, Task
+
+IsOver = Callable[[list[int]], bool]
 
 
 class CompletionScorer(RowScorer):
@@ -134,27 +138,37 @@ class CompletionScorer(RowScorer):
         return [Prediction("", token_losses=row.tolist()) for row in losses.split(lengths)]
 
     def _generate(self, model: Any, rows: list[Encoded], **options: Any) -> list[str]:
-        is_causal = self.encoder.family == "causal"
-        ids, mask = self._pad([row.context.before for row in rows], "left" if is_causal else "right")
-        start = ids.shape[1] if is_causal else 1
-        ends = end_tokens(model, self.encoder.tokenizer) | self._end_ids
+        tokenizer = self.encoder.tokenizer
+        ends = end_tokens(model, tokenizer) | self._end_ids
 
-        def decode(sequences: Tensor) -> list[str]:
-            return self.encoder.tokenizer.batch_decode(sequences[:, start:], skip_special_tokens=True)
+        def is_over(tokens: list[int]) -> bool:
+            if tokens[-1] in ends:
+                return True
+            return self.task.single_line and "\n" in tokenizer.decode(tokens, skip_special_tokens=True).lstrip()
 
-        def line_is_over(sequences: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
-            return torch.tensor(["\n" in text.lstrip() for text in decode(sequences)], device=sequences.device)
+        write = _continue if self.encoder.family == "causal" else self._answer_by_decoder
+        prompts = [row.context.before for row in rows]
+        completions = write(model, prompts, min(map(self._room_to_write, rows)), is_over, **options)
+        texts = tokenizer.batch_decode(completions, skip_special_tokens=True)
+        return [self._trimmed(text, row) for text, row in zip(texts, rows, strict=True)]
 
+    def _answer_by_decoder(
+        self, model: Any, prompts: list[list[int]], length: int, is_over: IsOver, **options: Any
+    ) -> list[list[int]]:
+        def are_over(sequences: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+            return torch.tensor(list(map(is_over, sequences[:, 1:].tolist())), device=sequences.device)
+
+        ids, mask = self._pad(prompts)
         output = generate_greedily(
             model,
             **on_device({"input_ids": ids, "attention_mask": mask}, model),
-            max_new_tokens=min(map(self._room_to_write, rows)),
-            eos_token_id=sorted(ends) or None,
+            max_new_tokens=length,
+            eos_token_id=sorted(end_tokens(model, self.encoder.tokenizer)) or None,
             pad_token_id=self.encoder.pad_id,
-            stopping_criteria=[line_is_over] if self.task.single_line else None,
+            stopping_criteria=[are_over],
             **options,
         )
-        return [self._trimmed(text, row) for text, row in zip(decode(output), rows, strict=True)]
+        return output[:, 1:].tolist()
 
     def _trimmed(self, text: str, row: Encoded) -> str:
         """An answer that starts a line keeps its indentation."""
@@ -163,6 +177,32 @@ class CompletionScorer(RowScorer):
         if self.task.single_line:
             return text.partition("\n")[0].rstrip()
         return text if starts_a_line else text.rstrip()
+
+
+def _continue(
+    model: Any,
+    prompts: list[list[int]],
+    length: int,
+    is_over: IsOver,
+    streamer: Any = None,
+    logits_processor: Any = None,
+) -> list[list[int]]:
+    """With a streamer, and any logits processor, there is one prompt."""
+    if streamer is None:
+        return decode(model, prompts, length, is_over)
+    so_far = torch.tensor(prompts, device=model.device)
+    streamer.put(so_far.cpu())
+
+    def choose(logits: Tensor, rows: list[int]) -> Tensor:
+        nonlocal so_far
+        token = most_likely(logits_processor(so_far, logits) if logits_processor else logits, rows)
+        so_far = torch.cat([so_far, token[None].to(so_far)], 1)
+        streamer.put(token.cpu())
+        return token
+
+    completions = decode(model, prompts, length, is_over, choose)
+    streamer.end()
+    return completions
 
 
 def chat_row(example: Example, tokens: ChatTokens) -> Encoded:

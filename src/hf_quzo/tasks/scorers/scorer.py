@@ -159,10 +159,10 @@ class Scorer(ABC):
             batch["decoder_input_ids"], batch["decoder_attention_mask"] = self._pad(decoder_ids)
         return batch
 
-    def _pad(self, sequences: list[list[int]], side: str = "right") -> tuple[Tensor, Tensor]:
+    def _pad(self, sequences: list[list[int]]) -> tuple[Tensor, Tensor]:
         ids = [torch.tensor(sequence) for sequence in sequences]
         masks = [torch.ones_like(sequence) for sequence in ids]
-        return pad_sequence(ids, True, self.encoder.pad_id, side), pad_sequence(masks, True, 0, side)
+        return pad_sequence(ids, True, self.encoder.pad_id), pad_sequence(masks, True, 0)
 
 
 class RowScorer(Scorer):

@@ -1,16 +1,18 @@
 """`estimate`: what a run will cost, before it is started."""
 
+import time
 from pathlib import Path
 from typing import Any
 
 from hf_quzo.tasks.files import Source, write_json
-from hf_quzo.workflow.console import Console, duration, gibibytes
+from hf_quzo.workflow.console import Console, duration, gibibytes, without_library_noise
 from hf_quzo.workflow.files.destinations import check_destination, note_as_ours
 from hf_quzo.workflow.files.job_inputs import read_chat_template, read_job
 from hf_quzo.workflow.files.libraries import import_ahead
 from hf_quzo.workflow.files.opening import model_name, open_config
 
 USUAL_LENGTH = 64  # tokens a row, when there is no data to say
+_TRIAL_SECONDS = 20
 
 
 def estimate(
@@ -49,6 +51,7 @@ def estimate(
         workflow.estimate("HuggingFaceTB/SmolLM2-135M", weights="int4")["peak_memory_bytes"]
         ```
     """
+    started = time.perf_counter()
     model = model_name(model)
     console = Console(quiet)
     if output is not None:
@@ -58,37 +61,40 @@ def estimate(
     if data is not None:
         rows, settings = read_job(data, eval_data, task_file, shots, options)
 
-    import_ahead("hf_quzo.workflow.run.job")
-    from hf_quzo.workflow.run.job import Job, make_config
-    from hf_quzo.workflow.run.memory import predicted_peak
+    import_ahead("hf_quzo.workflow.run.forecast")
+    from hf_quzo.workflow.run.forecast import Forecast
+    from hf_quzo.workflow.run.job import Job
+    from hf_quzo.workflow.run.memory import peak_of
 
-    job = None
-    if rows is None:
-        length = settings.pop("max_length", USUAL_LENGTH)
-        sequences = 1.0
-        new_tokens = 0
-        if "batch_size" in settings:
-            settings["per_device_train_batch_size"] = settings.pop("batch_size")
-    else:
-        job = Job.prepare(model, rows, settings, peft, read_chat_template(chat_template))
-        every = job.train_rows + job.held_out_rows
-        length = max(row.length for row in every)
-        sequences = sum(2 if row.rival else len(row.answers) or 1 for row in every) / len(every)
-        are_pairs = all(row.rival for row in job.held_out_rows)  # which are scored as they stand
-        new_tokens = 0 if are_pairs else getattr(rows.task, "max_new_tokens", 0)
-    config = make_config(settings)
-    batch = round(config.per_device_train_batch_size * sequences)
-    peak = predicted_peak(open_config(model), config.weights, batch * length, batch * new_tokens)
+    job = None if rows is None else Job.prepare(model, rows, settings, peft, read_chat_template(chat_template))
+    peak = _peak_without_data(model, settings) if job is None else peak_of(job)
     results: dict[str, Any] = {"peak_memory_bytes": peak}
-    console.say(f"Memory    about {gibibytes(peak)} for {batch} sequences of {length} tokens")
+    console.say(f"Memory    about {gibibytes(peak)}")
     if job is None:
         console.say("Time      add --data to measure it")
     elif not no_trial:
+        preparing = time.perf_counter() - started  # which the run will do too
         steps = job.planned_steps()
-        step = job.seconds_per_step(patience=20)
-        results |= {"steps": steps, "seconds_per_step": step, "train_seconds": steps * step}
-        console.say(f"Time      about {duration(steps * step)} for {steps} steps of {step:.2f} s, and then the scoring")
+        with without_library_noise():
+            forecast = Forecast.from_a_trial(job, _TRIAL_SECONDS)
+        tuning = forecast.train_seconds(steps)
+        total = preparing + forecast.seconds(steps)
+        results |= {"steps": steps, "seconds_per_step": tuning / steps, "train_seconds": tuning, "seconds": total}
+        console.say(f"Time      about {duration(total)}, of which {steps} steps take {duration(tuning)}")
     if output is not None:
         write_json(Path(output), {"version": 1, **results})
         note_as_ours(output)
     return results
+
+
+def _peak_without_data(model: str, settings: dict[str, Any]) -> int:
+    from hf_quzo.modeling.loading import skeleton
+    from hf_quzo.workflow.run.job import make_config
+    from hf_quzo.workflow.run.memory import predicted_peak, tokens_of_a_pass
+
+    length = settings.pop("max_length", USUAL_LENGTH)
+    if "batch_size" in settings:
+        settings["per_device_train_batch_size"] = settings.pop("batch_size")
+    config = make_config(settings)
+    tokens = tokens_of_a_pass(config.per_device_train_batch_size, length)
+    return predicted_peak(skeleton(open_config(model)), config.weights, tokens)

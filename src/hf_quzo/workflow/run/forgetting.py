@@ -14,7 +14,7 @@ from hf_quzo.modeling.batch_sizes import batches_within, tokens_at_once
 from hf_quzo.modeling.log_probs import hidden_and_head
 from hf_quzo.tasks.intervals import share_interval
 from hf_quzo.tasks.text_match import f1_of, words
-from hf_quzo.training.sampling import complete, padded
+from hf_quzo.training.sampling import complete, padded, prompt_tokens
 from hf_quzo.workflow.run.ordinary_prompts import PROMPTS
 
 REPLY_TOKENS = 32
@@ -113,7 +113,7 @@ def _probs_along(model: Any, rows: list[tuple[list[int], list[int]]]) -> Iterato
 
 
 def encode_prompts(tokenizer: Any, context_length: int | None) -> dict[str, list[int]]:
-    """Those prompts that fit the model. There are none if it has no chat template, or one that refuses them."""
+    """Those prompts that the model's chat template takes, and that fit its context."""
     from jinja2 import TemplateError
 
     if not tokenizer.chat_template:
@@ -121,12 +121,9 @@ def encode_prompts(tokenizer: Any, context_length: int | None) -> dict[str, list
     encoded = {}
     for prompt in PROMPTS:
         try:
-            text = tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True, enable_thinking=False
-            )
+            ids = prompt_tokens(tokenizer, {"prompt": [{"role": "user", "content": prompt}]}, enable_thinking=False)
         except TemplateError:
-            return {}
-        ids = tokenizer.encode(text, add_special_tokens=False)
+            continue
         if context_length is None or len(ids) + REPLY_TOKENS <= context_length:
             encoded[prompt] = ids
     return encoded

@@ -5,14 +5,11 @@ import math
 import os
 import random
 import sys
-import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from transformers import TrainerCallback
@@ -27,6 +24,7 @@ from hf_quzo.tasks.scorers import Encoded, Scorer, scorer_for
 from hf_quzo.tasks.scorers.completions import CompletionScorer
 from hf_quzo.tasks.scorers.encoding import Sequence, model_family
 from hf_quzo.training import QuZOConfig
+from hf_quzo.training.anchors import is_chat_model
 from hf_quzo.workflow.files.data import TRAINING_DATA, Data
 from hf_quzo.workflow.files.opening import open_config, open_model, open_tokenizer
 from hf_quzo.workflow.run.held_out import ALWAYS_ENCODED, encode_data, evenly_spread, rows_worth_scoring
@@ -34,16 +32,6 @@ from hf_quzo.workflow.run.length_limit import length_in_memory
 from hf_quzo.workflow.run.task_trainer import TaskTrainer
 
 _DEFAULTS = {"logging_steps": 1, "save_steps": 50, "save_total_limit": 2, "disable_tqdm": True, "report_to": "none"}
-# What makes a trial leave no trace, whatever the real run does.
-_TRIAL = {
-    "save_strategy": "no",
-    "eval_strategy": "no",
-    "eval_on_start": False,
-    "load_best_model_at_end": False,
-    "push_to_hub": False,
-    "report_to": "none",
-}
-_TRIAL_STEPS = 6
 _MOST_DOCUMENT_STEPS = 500
 _FEWEST_PARAMETERS = 1e9  # of a model that writes good questions
 _PEFT_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "masked": None}
@@ -207,6 +195,25 @@ class Job:
         """Whether a step reads its rows a few at a time. One that perturbs the weights needs them all at once."""
         return self.likely_algorithm() in ("probe", "backprop")
 
+    @property
+    def calibrates(self) -> bool:
+        """Whether loading rounds a float model to four bits, with errors that cancel on the training rows."""
+        is_float = not getattr(self.skeleton.config, "quantization_config", None)
+        return is_float and self.settings.get("weights") == "int4" and self.peft is None
+
+    @property
+    def is_watched(self) -> bool:
+        """On ordinary prompts: a model that chats, and is tuned to write. A classifier is used only as one."""
+        can_chat = self.scorer.encoder.family == "causal" and bool(self.tokenizer.chat_template)
+        return can_chat and isinstance(self.data.task, Generation)
+
+    def is_held(self, model: Any) -> bool:
+        """Whether the trainer will write anchors."""
+        weight = self.settings.get("anchor_weight")
+        if weight is not None:
+            return weight > 0
+        return self.is_watched and self.takes_parts and is_chat_model(model, self.tokenizer)
+
     def as_read(self, count: int) -> list[str]:
         """The first rows of a task that writes text, as the model reads them, with the supervised tokens in ⟦ ⟧."""
         if not isinstance(self.scorer, CompletionScorer) or self.scorer.encoder.family != "causal":
@@ -239,15 +246,6 @@ class Job:
     def trainer(self, model: Any, config: QuZOConfig, callbacks: list[TrainerCallback]) -> TaskTrainer:
         return TaskTrainer(self, model, config, callbacks)
 
-    def seconds_per_step(self, patience: float) -> float:
-        """Times a few steps on a model of their own, stopping early once `patience` seconds have gone."""
-        stopwatch = _Stopwatch(patience)
-        with tempfile.TemporaryDirectory() as folder:
-            config = self.config(folder, max_steps=max(self.planned_steps(), _TRIAL_STEPS), **_TRIAL)
-            self.trainer(self.load(calibrated=False), config, [stopwatch]).train()
-        laps = [end - start for start, end in pairwise(stopwatch.marks)]
-        return fmean(laps[1:] or laps)  # the first step also warms up
-
     def peft_config(self) -> Any:
         if self.peft is None:
             return None
@@ -255,20 +253,6 @@ class Job:
 
         task_type = _PEFT_TASKS[self.scorer.encoder.family]
         return LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type=task_type)
-
-
-class _Stopwatch(TrainerCallback):
-    def __init__(self, patience: float) -> None:
-        self.patience = patience
-        self.marks: list[float] = []
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.marks = self.marks or [time.perf_counter()]
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.marks.append(time.perf_counter())
-        if state.global_step >= _TRIAL_STEPS or self.marks[-1] - self.marks[0] > self.patience:
-            control.should_training_stop = True
 
 
 def _is_mostly_frozen(config: Any) -> bool:

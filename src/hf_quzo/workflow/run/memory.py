@@ -3,36 +3,72 @@
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
 
-from hf_quzo.modeling.batch_sizes import activation_bytes
-from hf_quzo.modeling.loading import default_dtype, skeleton
+from hf_quzo.estimators import ProbeConfig
+from hf_quzo.modeling.batch_sizes import CPU_BYTES, activation_bytes, cache_bytes
+from hf_quzo.modeling.loading import default_dtype
 from hf_quzo.modeling.recipes import plan_modules
-from hf_quzo.modeling.structure import body_of
+from hf_quzo.modeling.rows import DEVICE_FACTOR, TOKENS_AT_ONCE
+from hf_quzo.modeling.structure import block_layers, body_of
 from hf_quzo.quant.fitting import stored_grid
 from hf_quzo.quant.grids import grid_named
 
+if TYPE_CHECKING:
+    from hf_quzo.workflow.run.job import Job
+
 WORKING_MEMORY = 200 * 2**20  # plotting, metrics, loading and what the allocator holds back
+_STATE_A_FEATURE = 1_000  # bytes for each input and output of a tuned layer: factors, moments and the whitening
 
 
-def predicted_peak(config: Any, weights: str | None, tokens: int, generated: int = 0) -> int:
-    """For a batch of `tokens`, padding included, that may go on to generate more. On a CPU, libraries count too."""
+def peak_of(job: "Job") -> int:
+    every = job.train_rows + job.held_out_rows
+    longest = max(row.length * row.sequences for row in every)
+    new_tokens = job.scorer.new_tokens(job.held_out_rows)
+    written = job.eval_batch_size * (longest + new_tokens) if new_tokens else 0
+    rows = job.usual_config.per_device_train_batch_size
+    tokens = tokens_of_a_pass(rows, longest) if job.takes_parts else rows * longest
+    return predicted_peak(job.skeleton, job.usual_config.weights, tokens, written)
+
+
+def tokens_of_a_pass(rows: int, length: int) -> int:
+    """Of a step that takes its batch in parts."""
+    usual = TOKENS_AT_ONCE * (DEVICE_FACTOR if torch.cuda.is_available() else 1)
+    return min(rows * length, max(usual, length))
+
+
+def predicted_peak(model: Any, weights: str | None, tokens: int, written: int = 0) -> int:
+    """On a CPU, the libraries count too.
+
+    Args:
+        model: Its skeleton.
+        weights: The grid that a float model is to be quantized to.
+        tokens: In the largest pass of a step.
+        written: In the largest batch of prompts with their answers, if the run writes any.
+    """
+    config = model.config
     saved = getattr(config, "quantization_config", None) or {}
     dtype = None if saved else default_dtype(config)
     size = (dtype or config.dtype or torch.float32).itemsize
-    model = skeleton(config)
     plan = saved.get("modules") or plan_modules(model, grid_named(weights or "int8").name)
     stored = saved.get("file_bytes") or _stored_bytes(model, plan, size)
+    writing = written * (activation_bytes(model) + cache_bytes(model))
+    if torch.cuda.is_available():
+        return int(stored + max(_step_bytes(model, tokens), writing))
+    libraries = psutil.Process().memory_info().rss + WORKING_MEMORY
+    return int(stored + max(_step_bytes(model, tokens), min(writing, CPU_BYTES)) + libraries)
+
+
+def _step_bytes(model: Any, tokens: int) -> float:
+    """A pass's activations, the tuned blocks' inputs in half precision, and the estimator's state."""
+    depth = ProbeConfig().depth
     width = model.get_input_embeddings().weight.shape[1]
-    activations = tokens * activation_bytes(model)
-    text = config.get_text_config()
-    key_share = (getattr(text, "num_key_value_heads", None) or text.num_attention_heads) / text.num_attention_heads
-    cache = 2 * text.num_hidden_layers * width * key_share * size * (tokens + generated) if generated else 0
-    libraries = 0 if torch.cuda.is_available() else psutil.Process().memory_info().rss + WORKING_MEMORY
-    return int(stored + activations + cache + libraries)
+    inputs = 2 * width * depth * model.config.get_text_config().num_hidden_layers
+    features = depth * sum(sum(layer.weight.shape) for layer in block_layers(model).values())  # type: ignore[arg-type]
+    return tokens * (activation_bytes(model) + inputs) + _STATE_A_FEATURE * features
 
 
 def _stored_bytes(model: Any, plan: dict[str, str], float_size: int) -> float:

@@ -11,11 +11,11 @@ from hf_quzo.card_file import card_name
 from hf_quzo.modeling.gguf import gguf_source
 from hf_quzo.sharing import public_name
 from hf_quzo.storage import files_in, write_json
-from hf_quzo.tasks import Corpus, Generation, save_task
+from hf_quzo.tasks import save_task
 from hf_quzo.tasks.metrics import Scores, compare
 from hf_quzo.training.checkpoints import DamagedCheckpoint, latest_whole
 from hf_quzo.training.model_card import Outcome, model_card
-from hf_quzo.workflow.console import Console, duration, without_library_noise
+from hf_quzo.workflow.console import Console, duration, gibibytes, without_library_noise
 from hf_quzo.workflow.files.llama_cpp import gguf_texts, write_prompting_files
 from hf_quzo.workflow.files.output import PLOT_FILE, REPLIES_FILE, RESULTS_FILE, SET_ASIDE_FOLDER, RunFolder
 from hf_quzo.workflow.reports.plot import plot_run
@@ -23,11 +23,12 @@ from hf_quzo.workflow.reports.replies import collect_replies, replies_document, 
 from hf_quzo.workflow.reports.report import findings, rows_note, score_table
 from hf_quzo.workflow.run.best_state import BestState
 from hf_quzo.workflow.run.early_end import EarlyEnd, may_end_early
+from hf_quzo.workflow.run.forecast import Forecast
 from hf_quzo.workflow.run.forgetting import OrdinaryReplies, ReplyPair, encode_prompts
 from hf_quzo.workflow.run.general_text import general_loss
 from hf_quzo.workflow.run.held_out import score_model
 from hf_quzo.workflow.run.job import Job
-from hf_quzo.workflow.run.memory import peak_memory_bytes
+from hf_quzo.workflow.run.memory import peak_memory_bytes, peak_of
 from hf_quzo.workflow.run.progress import ProgressBar, TimeLimit
 from hf_quzo.workflow.run.questions import write_questions
 from hf_quzo.workflow.run.standings import Standings
@@ -35,7 +36,7 @@ from hf_quzo.workflow.run.task_trainer import TaskTrainer
 
 _RESULTS_VERSION = 2
 _CHECKPOINT_SETTINGS = {"save_strategy", "save_steps", "save_total_limit"}
-_TIME_MARGIN = 0.9  # steps vary, and the final rounding takes time too
+_TIME_MARGIN = 0.9  # steps vary
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,13 @@ class _Baseline:
 @without_library_noise()
 def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Console) -> dict[str, Any]:
     """Leaves the finished run in the folder, and returns what its results.json holds."""
+    console.say(f"Memory    about {gibibytes(peak_of(job))}")
     write_questions(job, folder, console)
     seconds = math.inf if max_minutes is None else 60 * max_minutes
-    must_time_steps = max_minutes is not None and "steps" not in folder.record
-    step_seconds = 0.0
-    if must_time_steps:
-        step_seconds = job.seconds_per_step(seconds / 10)
-        gc.collect()
+    forecast = None
+    if max_minutes is not None and "steps" not in folder.record:
+        forecast = Forecast.from_a_trial(job, seconds / 10)
+    model = _load_and_forecast(job, folder, forecast, seconds, console)
 
     bar = ProgressBar(console)
     standings = Standings(job, folder)
@@ -65,10 +66,11 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
     own_checkpoints = not job.settings.keys() & _CHECKPOINT_SETTINGS
     if own_checkpoints and not job.usual_config.load_best_model_at_end:
         callbacks.append(best)
-    trainer = job.trainer(job.load(), job.config(folder.path), callbacks)
+    trainer = job.trainer(model, job.config(folder.path), callbacks)
+    del model
     trainer.data_digest = job.data_digest
     planned = folder.record.get("steps") or job.planned_steps(trainer.choose_estimator().algorithm)
-    trainer.args.max_steps = _fit_steps(planned, step_seconds, seconds, console)
+    trainer.args.max_steps = _fit_steps(planned, forecast, seconds)
     folder.begin(trainer.args.max_steps, trainer.args.resume_from_checkpoint)
     if may_end_early(job, trainer.args.max_steps):
         _allow_an_early_end(trainer, standings, folder, console)
@@ -148,13 +150,29 @@ def _set_aside(draft: Path) -> None:
         path.replace(draft / SET_ASIDE_FOLDER / path.name)
 
 
-def _fit_steps(planned: int, step: float, seconds: float, console: Console) -> int:
+def _load_and_forecast(job: Job, folder: RunFolder, trial: Forecast | None, seconds: float, console: Console) -> Any:
+    """Returns the model to tune. Calibration takes minutes, so the forecast does not wait for it."""
+    if console.quiet:
+        return job.load()
+    planned = folder.record.get("steps") or job.planned_steps()
+    if trial is not None:
+        steps = _fit_steps(planned, trial, seconds)
+        fitted = f"{steps} of {planned} steps fit in {duration(seconds)}"
+        console.say(f"Time      about {duration(trial.seconds(steps))} with the scoring, since {fitted}")
+        return job.load()
+    model = job.load(calibrated=False)
+    total = Forecast.from_a_pass(job, model).seconds(planned)
+    console.say(f"Time      roughly {duration(total)} for {planned} steps and the scoring")
+    if not job.calibrates:
+        return model
+    del model
+    gc.collect()
+    return job.load()
+
+
+def _fit_steps(planned: int, trial: Forecast | None, seconds: float) -> int:
     """The rate decays over the run, so a shorter plan ends better than a longer one that is cut off."""
-    if not step:
-        return planned
-    steps = max(1, min(planned, int(_TIME_MARGIN * seconds / step)))
-    console.say(f"Time      a step takes {step:.2f} s, so {steps} of {planned} steps fit in {duration(seconds)}")
-    return steps
+    return planned if trial is None else trial.steps_within(_TIME_MARGIN * seconds, planned)
 
 
 def _measure_untuned(job: Job, model: Any, folder: RunFolder, console: Console) -> _Baseline:
@@ -166,8 +184,7 @@ def _measure_untuned(job: Job, model: Any, folder: RunFolder, console: Console) 
 
 
 def _ordinary_replies(job: Job, model: Any, console: Console) -> OrdinaryReplies | None:
-    """Only for a model that chats, and is tuned to write. A classifier is used only as one."""
-    if job.scorer.encoder.family != "causal" or not isinstance(job.data.task, Generation | Corpus):
+    if not job.is_watched:
         return None
     context_length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     prompts = encode_prompts(job.tokenizer, context_length)
