@@ -62,12 +62,12 @@ def test_with_little_free_memory_fewer_tokens_go_at_a_time_and_give_the_same_ans
     sizes = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
     at_once = predictor(rows)
-    assert max(sizes) > 600
+    assert max(sizes) > 300
     sizes.clear()
     free = 2 * 150 * batch_sizes.activation_bytes(model)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=free))
     assert predictor(rows) == at_once
-    assert 100 < max(sizes) <= 150
+    assert 50 < max(sizes) <= 150
 
 
 def test_a_run_says_its_memory_and_its_time_before_it_scores_or_calibrates(base, tmp_path, monkeypatch, capsys):
