@@ -29,6 +29,8 @@ def test_a_pretrained_model_learns_the_demo_in_a_few_steps(name, weights, tmp_pa
     )
     assert results["estimator"] == "probe"
     assert results["after"]["accuracy"] > max(results["before"]["accuracy"] + 0.1, 0.5)
+    if "roberta" not in name:  # which does not read from left to right
+        assert 2 < results["general_loss"]["after"] < results["general_loss"]["before"] + 0.2
 
 
 def test_a_base_model_with_a_chat_template_is_not_taken_for_a_chat_model():

@@ -7,8 +7,10 @@ from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 from hf_quzo import workflow
 from hf_quzo.tasks.metrics import Prediction, score_loss
+from hf_quzo.tasks.scorers.encoding import Encoder
 from hf_quzo.workflow.reports.plot import draw_run
 from hf_quzo.workflow.run.forgetting import OrdinaryReplies, ReplyPair, encode_prompts
+from hf_quzo.workflow.run.general_text import PASSAGES, general_loss
 from hf_quzo.workflow.run.ordinary_prompts import PROMPTS
 from hf_quzo.workflow.run.standings import Standing
 
@@ -52,6 +54,14 @@ def test_the_divergence_is_that_along_the_untuned_replies(monkeypatch):
     assert ordinary.divergences(other, 2) == pytest.approx(expected[::2], rel=1e-3)
     figures = ordinary.compare(untuned, lambda _: None)[0]
     assert (figures["answers_kept"], figures["divergence"]) == (1, pytest.approx(0, abs=1e-6))
+
+
+def test_the_loss_on_general_text_is_the_mean_over_its_tokens():
+    model = tiny_model()
+    rows = [torch.tensor([tiny_tokenizer().encode(passage)]) for passage in PASSAGES]
+    total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows)
+    found = general_loss(model, Encoder(tiny_tokenizer(), model.config, None))
+    assert found == pytest.approx(total / sum(ids.numel() - 1 for ids in rows), rel=1e-4)
 
 
 def test_the_best_state_is_the_best_on_both_counts():

@@ -4,6 +4,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -162,6 +163,15 @@ def test_files_that_the_user_adds_in_mid_run_stay(folder):
     Path(folder, "adapter_model.safetensors").rename("moved")
     assert "quzo_card.md" in train(**settings)["files"]
     assert Path(folder, "README.md").read_text() == Path("moved").read_text() == "mine"
+
+
+def test_a_run_that_is_interrupted_after_its_last_step_takes_no_more(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("hf_quzo.workflow.run.stages._finish", Mock(side_effect=KeyboardInterrupt))
+        train(folder="run")
+    results = train(folder="run")
+    assert (results["steps"], results["kept_step"]) == (1, 1)
+    assert same(load_model("run"), load_model("out"))
 
 
 def test_another_model_at_the_same_path_does_not_resume(capsys):

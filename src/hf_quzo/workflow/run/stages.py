@@ -83,6 +83,8 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
         console.say(f"Resuming  from {checkpoint}")
     with contextlib.closing(bar):
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    # Resumed from the very last step's checkpoint, Trainer counts one more, which has nothing left to tune.
+    trainer.state.global_step = min(trainer.state.global_step, trainer.args.max_steps)
     kept_step = best.go_back(trainer)
 
     results, replies = _finish(job, trainer, baseline, kept_step, folder, console)
