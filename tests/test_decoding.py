@@ -3,9 +3,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from tiny import tiny_model, tiny_tokenizer
 
-from hf_quzo.modeling import decoding, kv_cache
+from hf_quzo.modeling import decoding
 from hf_quzo.modeling.decoding import decode
 from hf_quzo.modeling.packing import CAUSAL_FAMILIES
+from hf_quzo.quant.kernels import cpu
 from hf_quzo.quant.randomness import Stream
 from hf_quzo.training.sampling import complete
 
@@ -21,7 +22,7 @@ def is_over(tokens):
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
     monkeypatch.setattr(decoding, "TOKENS_IN_A_PASS", 4)
-    monkeypatch.setattr(kv_cache, "GROWTH", 2)
+    monkeypatch.setattr(decoding, "USUAL_LENGTH", 1)
 
 
 def assert_decodes_as_whole_passes_do(model):
@@ -41,11 +42,12 @@ def assert_decodes_as_whole_passes_do(model):
         assert is_over(completion) or len(completion) == 7
 
 
-@pytest.mark.parametrize("attention", [None, "eager"])
+@pytest.mark.parametrize("has_kernel", [True, False])
 @pytest.mark.parametrize("name", [*CAUSAL_FAMILIES, "opt"])
-def test_each_token_is_chosen_from_the_models_own_logits(name, attention):
+def test_each_token_is_chosen_from_the_models_own_logits(name, has_kernel, monkeypatch):
+    monkeypatch.setattr(cpu, "lanes", cpu.lanes if has_kernel else list)
     sizes = {} if name in ("gpt2", "gpt_neox", "opt") else SMALL_HEADS
-    assert_decodes_as_whole_passes_do(tiny_model(name, attn_implementation=attention, **sizes))
+    assert_decodes_as_whole_passes_do(tiny_model(name, **sizes))
 
 
 def test_an_adapter_takes_part():

@@ -22,7 +22,15 @@ pytestmark = pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR)))
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     path = tmp_path_factory.mktemp("arm") / "driver"
-    flags = ["-O3", "-fno-strict-aliasing", "-fno-trapping-math", "-static", "-I", ROOT / "src/hf_quzo/quant/native"]
+    flags = [
+        "-O3",
+        "-fno-strict-aliasing",
+        "-fno-trapping-math",
+        "-fno-math-errno",
+        "-static",
+        "-I",
+        ROOT / "src/hf_quzo/quant/native",
+    ]
     subprocess.run([COMPILER, *flags, ROOT / "tests/quant/product_driver.c", "-o", path], check=True)
     return path
 

@@ -60,8 +60,11 @@ def test_a_result_does_not_depend_on_the_other_queries_or_the_threads():
         whole = attend(query, key, value, sequences(), SCALE, None)
     finally:
         torch.set_num_threads(threads)
-    last_few = Sequences.of(ROWS[0], torch.tensor([150]), torch.tensor([7]))
-    assert torch.equal(attend(query[143:150], key, value, last_few, SCALE, None), whole[143:150])
+    for count in (1, 7):
+        last_few = Sequences.of(ROWS[0], torch.tensor([150]), torch.tensor([count]))
+        assert torch.equal(
+            attend(query[150 - count : 150], key, value, last_few, SCALE, None), whole[150 - count : 150]
+        )
 
 
 def test_extreme_scores_stay_finite_and_a_nan_comes_through():

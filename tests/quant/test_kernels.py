@@ -60,6 +60,19 @@ def test_the_transposed_product_has_the_precision_of_8_bits(variant, name):
     assert (cpu.product(variant, y, codes, None, transposed=True) - expected).norm() < 0.03 * expected.norm()
 
 
+@pytest.mark.parametrize("variant", cpu.variants())
+@pytest.mark.parametrize("rank", [3, 72])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_factors_are_added_in_float(variant, rank, transposed):
+    codes = some_codes("int8", (70, 96))
+    factors = (Stream("left").normal((70, rank)), Stream("right").normal((rank, 96)))
+    change = factors[0] @ factors[1]
+    x = Stream("x").normal((601, 70 if transposed else 96))
+    rows = torch.arange(0, 601, 2)
+    added = cpu.product(variant, x, codes, rows, transposed, factors) - cpu.product(variant, x, codes, rows, transposed)
+    torch.testing.assert_close(added[rows], x[rows] @ (change if transposed else change.T), atol=1e-3, rtol=1e-4)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ, reason="needs a GPU")
 @pytest.mark.parametrize("grid", ["int8", "int4", "int2"])
 def test_the_triton_kernel_is_exact(grid):

@@ -20,10 +20,11 @@ Tokens = list[int]
 # From the fp32 logits of some rows, and the numbers of those rows, to a token for each.
 Choose = Callable[[Tensor, list[int]], Tensor]
 TOKENS_IN_A_PASS = 576  # of the prompts; their activations then stay small, however long or many they are
+USUAL_LENGTH = 64  # of a completion; most end long before their limit, so the cache grows for those that do not
 
 
 def most_likely(logits: Tensor, _rows: list[int]) -> Tensor:
-    return logits.argmax(1)
+    return logits.max(1).indices  # on a CPU, quicker than argmax
 
 
 @torch.no_grad()
@@ -41,11 +42,11 @@ def decode(
     """
     completions: list[Tokens] = [[] for _ in prompts]
 
-    def extend(logits: Tensor, rows: list[int]) -> set[int]:
-        """Returns the rows that have ended."""
+    def extend(logits: Tensor, rows: list[int]) -> list[int]:
+        """Returns the rows that go on."""
         for row, token in zip(rows, choose(logits.float(), rows).tolist(), strict=True):
             completions[row].append(token)
-        return {row for row in rows if is_over(completions[row]) or len(completions[row]) == length}
+        return [row for row in rows if not is_over(completions[row]) and len(completions[row]) < length]
 
     if prompts and length > 0:
         write = _write if _takes_tokens_in_any_order(model, max(map(len, prompts)) + length) else _write_by_generate
@@ -66,58 +67,51 @@ def _takes_tokens_in_any_order(model: Any, longest: int) -> bool:
 
 
 def _write(
-    model: Any, prompts: list[Tokens], completions: list[Tokens], length: int, extend: Callable[..., set[int]]
+    model: Any, prompts: list[Tokens], completions: list[Tokens], length: int, extend: Callable[..., list[int]]
 ) -> None:
-    rows = sorted(range(len(prompts)), key=prompts.__getitem__)  # by their slots; those that start alike are neighbours
-    longest = max(map(len, prompts))
-    cache = KVCache(len(rows), longest, longest + length - 1)
-    modules = [module for block in find_blocks(model) or () for module in attention_modules(block)]
-    with attending_with(modules, cache.attend):
-        logits = _read(model, cache, [prompts[row] for row in rows])
-        while True:
-            ended = extend(logits, rows)
-            if len(ended) == len(rows):
-                return
-            for slot in reversed(range(len(rows))):
-                if rows[slot] in ended:
-                    cache.drop(slot)
-                    rows[slot] = rows[-1]
-                    rows.pop()
-            positions = [len(prompts[row]) + len(completions[row]) - 1 for row in rows]
-            cache.expect_one_each(positions)
-            logits = _logits(model, [completions[row][-1] for row in rows], positions, list(range(len(rows))))
+    passes = list(_passes(prompts))
+    distinct = sum(span.stop - span.start for spans in passes for span in spans)
+    capacity = distinct + len(prompts) * min(length - 1, USUAL_LENGTH)
+    cache = KVCache(len(prompts), max(map(len, prompts)) + length, capacity)
 
-
-def _read(model: Any, cache: KVCache, prompts: list[Tokens]) -> Tensor:
-    """The logits after each prompt."""
-    logits = []
-    for spans in _passes(prompts):
+    def logits_after(spans: list[Span]) -> Tensor:
+        """For those that reach the end of their rows."""
         tokens: Tokens = []
         positions: list[int] = []
         lasts = []
-        for span in spans:
-            tokens += prompts[span.slot][span.start : span.stop]
-            positions += range(span.start, span.stop)
-            if span.stop == len(prompts[span.slot]):
+        for row, start, stop, _ in spans:
+            tokens += completions[row][-1:] or prompts[row][start:stop]
+            positions += range(start, stop)
+            if stop >= len(prompts[row]):
                 lasts.append(len(tokens) - 1)
-        cache.expect_spans(spans)
-        logits.append(_logits(model, tokens, positions, lasts))
-    return torch.cat(logits)
+        cache.expect(spans)
+        return _logits(model, tokens, positions, lasts)
+
+    modules = [module for block in find_blocks(model) or () for module in attention_modules(block)]
+    with attending_with(modules, cache.attend):
+        rows = list(dict.fromkeys(span.row for spans in passes for span in spans))
+        logits = torch.cat([logits_after(spans) for spans in passes])
+        while rows := extend(logits, rows):
+            lengths = {row: len(prompts[row]) + len(completions[row]) for row in rows}
+            logits = logits_after([Span(row, stop - 1, stop) for row, stop in lengths.items()])
 
 
 def _passes(prompts: list[Tokens]) -> Iterator[list[Span]]:
+    """Sorted, each prompt shares with the one before it as much as with any earlier one."""
     spans: list[Span] = []
     room = TOKENS_IN_A_PASS
-    for slot, prompt in enumerate(prompts):
-        shared = _shared_length(prompts[slot - 1], prompt[:-1]) if slot else 0
-        start = shared
+    previous = None
+    for row in sorted(range(len(prompts)), key=prompts.__getitem__):
+        prompt = prompts[row]
+        start = 0 if previous is None else _shared_length(prompts[previous], prompt[:-1])
         while start < len(prompt):
             if not room:
                 yield spans
                 spans = []
                 room = TOKENS_IN_A_PASS
             stop = min(len(prompt), start + room)
-            spans.append(Span(slot, start, stop, follows_neighbour=0 < start == shared))
+            spans.append(Span(row, start, stop, previous))
+            previous = row
             room -= stop - start
             start = stop
     yield spans
@@ -141,14 +135,13 @@ def _logits(model: Any, tokens: Tokens, positions: list[int], wanted: list[int])
 
 
 def _write_by_generate(
-    model: Any, prompts: list[Tokens], completions: list[Tokens], length: int, extend: Callable[..., set[int]]
+    model: Any, prompts: list[Tokens], completions: list[Tokens], length: int, extend: Callable[..., list[int]]
 ) -> None:
     """For any other model. `generate` is made to follow our choices."""
     rows = list(range(len(prompts)))
 
     def follow(_ids: Tensor, logits: Tensor) -> Tensor:
-        ended = extend(logits[rows], rows)
-        rows[:] = [row for row in rows if row not in ended]
+        rows[:] = extend(logits[rows], rows)
         chosen = torch.tensor([completion[-1:] for completion in completions], device=logits.device)
         return torch.zeros_like(logits).scatter_(1, chosen, 1)
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_quzo.errors import QuZOError
+from hf_quzo.modeling.fusing import fuse
 from hf_quzo.modeling.quantization_record import check_activations
 from hf_quzo.quant import matmul
 from hf_quzo.quant.frozen import FrozenLinear
@@ -50,4 +51,7 @@ def set_activations(model: nn.Module, activations: str | None) -> str:
         layer.int8_activations = activations == "int8"
         layer.follows_device = activations == "auto" and is_wide
         layer.choose_activations()
-    return "int8" if any(layer.int8_activations for layer in layers) else "float"
+    if not any(layer.int8_activations for layer in layers):
+        return "float"
+    fuse(model)  # with float activations, a model computes just as transformers' does
+    return "int8"

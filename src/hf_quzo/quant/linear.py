@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hf_quzo.quant import matmul
 from hf_quzo.quant.grids import Grid
 from hf_quzo.quant.layouts import Layout
+from hf_quzo.quant.matrix import Factors
 from hf_quzo.quant.views import read_only_view
 
 # Stands in for `QuantLinear.product` while an estimator measures.
@@ -122,12 +123,16 @@ class QuantLinear(nn.Linear):
     def product(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         """x·Wᵀ for a matrix x. With `rows`, the other rows of the result are not meaningful."""
         matrix = self.matrix
-        return self.add_pending(x, matrix.multiply(x, rows, self.int8_activations and matrix.takes_int8_activations))
+        return matrix.multiply(x, rows, self.int8_activations and matrix.takes_int8_activations, self.pending)
+
+    @property
+    def pending(self) -> Factors | None:
+        left = self._buffers["pending_left"]
+        right = self._buffers["pending_right"]
+        return None if left is None or right is None else (left, right)
 
     def add_pending(self, x: Tensor, y: Tensor) -> Tensor:
-        if self.pending_left is None or self.pending_right is None:
-            return y
-        return y.addmm_(x.to(y.dtype) @ self.pending_right.T.to(y.dtype), self.pending_left.T.to(y.dtype))
+        return matmul.add_low_rank(x, y, self.pending)
 
     def dequantize(self) -> Tensor:
         """W in fp32, pending updates included."""
@@ -169,11 +174,12 @@ class _FrozenProduct(torch.autograd.Function):
         rows = gradient.any(1).nonzero()[:, 0]  # often few: those of the loss tokens
         if ctx.rows is not None:
             rows = rows[torch.isin(rows, ctx.rows)]
-        wanted = gradient[rows]
-        result = matmul.transposed_product(wanted, layer.matrix, layer.rounds_activations)
-        if layer.pending_left is not None:
-            result.addmm_(wanted @ layer.pending_left.to(wanted.dtype), layer.pending_right.to(wanted.dtype))
-        return result.new_zeros(len(gradient), result.shape[1]).index_copy_(0, rows, result), None, None
+        is_whole = len(rows) == len(gradient)
+        wanted = gradient if is_whole else gradient[rows]
+        result = matmul.transposed_product(wanted, layer.matrix, layer.rounds_activations, layer.pending)
+        if not is_whole:
+            result = result.new_zeros(len(gradient), result.shape[1]).index_copy_(0, rows, result)
+        return result, None, None
 
 
 def quantized_layers(model: nn.Module) -> dict[str, QuantLinear]:

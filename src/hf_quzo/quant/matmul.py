@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from hf_quzo.quant.kernels.activations import BLOCK, activation_levels, round_activations
-from hf_quzo.quant.matrix import Matrix
+from hf_quzo.quant.matrix import Factors, Matrix
 
 __all__ = [
     "BLOCK",
     "activation_levels",
+    "add_low_rank",
     "compute_dtype",
     "float_product",
     "int8_product",
@@ -41,23 +42,35 @@ def float_product(x: Tensor, codes: Matrix, rows: Tensor | None = None, edit: Ti
     return y if rows is None else y.new_zeros(len(x), y.shape[1]).index_copy_(0, rows, y)
 
 
-def transposed_product(y: Tensor, codes: Any, int8_activations: bool = False) -> Tensor:
+def transposed_product(y: Tensor, codes: Any, int8_activations: bool = False, factors: Factors | None = None) -> Tensor:
     """y·W. With `int8_activations`, a CPU's integer kernel rounds both to 8 bits, which errs by a percent or two.
 
     In float it goes one tile at a time, and skips those that meet only zeros, as most of a head's do for a few labels.
     """
     if int8_activations and y.is_cpu and (kernel := codes.kernel) is not None:
-        return kernel(y, codes, None, transposed=True).to(y.dtype)
+        return kernel(y, codes, None, transposed=True, factors=factors).to(y.dtype)
     x = y.new_zeros(len(y), codes.shape[1])
     used = y.any(0)
     for tile in codes.tiles(FLOAT_TILE if y.is_cpu else None):
-        if used[tile].any():
+        if not y.is_cpu or used[tile].any():  # to ask a GPU would be to wait for it
             x.addmm_(y[:, tile], codes.dequantize(tile).to(y.dtype))
-    return x
+    return add_low_rank(y, x, factors and (factors[1].T, factors[0].T))
 
 
-def int8_product(x: Tensor, codes: Any, rows: Tensor | None = None) -> Tensor:
+def int8_product(x: Tensor, codes: Any, rows: Tensor | None = None, factors: Factors | None = None) -> Tensor:
     """By the layout's `kernel`. Where it has none, float arithmetic gives the same sums."""
-    if (kernel := codes.kernel) is not None:
-        return kernel(x, codes, rows)
-    return float_product(round_activations(x).to(compute_dtype(x)), codes, rows)
+    if (kernel := codes.kernel) is None:
+        y = float_product(round_activations(x).to(compute_dtype(x)), codes, rows)
+    elif factors is not None and x.is_cpu:
+        return kernel(x, codes, rows, factors=factors)
+    else:
+        y = kernel(x, codes, rows)
+    return add_low_rank(x, y, factors)
+
+
+def add_low_rank(x: Tensor, y: Tensor, factors: Factors | None) -> Tensor:
+    """Adds to y what the factors make of x."""
+    if factors is None:
+        return y
+    left, right = factors
+    return y.addmm_(x.to(y.dtype) @ right.T.to(y.dtype), left.T.to(y.dtype))

@@ -10,6 +10,7 @@ from hf_quzo.quant.grids import Grid
 
 CACHE_TILE = 2**17  # weights in a tile whose temporaries stay in a CPU's cache
 DEVICE_TILE = 2**23
+Factors = tuple[Tensor, Tensor]  # left (outputs, rank) and right (rank, inputs), whose product is added to a matrix
 
 
 class Matrix(Protocol):

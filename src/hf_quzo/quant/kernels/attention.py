@@ -58,7 +58,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scal
         window: In causal attention, the most tokens that a query sees.
     """
     reach = (window or sequences.longest) if sequences.is_causal else 0
-    return _Attend.apply(*map(_readable, (query, key, value)), sequences, scale, reach).to(query.dtype)
+    return cpu.apply(_Attend, *map(_readable, (query, key, value)), sequences, scale, reach).to(query.dtype)
 
 
 class _Attend(torch.autograd.Function):
@@ -67,13 +67,14 @@ class _Attend(torch.autograd.Function):
         out = query.new_empty(query.shape)
         operands = (query, key, value, out, query.new_empty(*query.shape[:2], 2))
         _run(operands, *settings)
-        ctx.save_for_backward(*operands)
-        ctx.settings = settings
+        if ctx is not None:
+            ctx.save_for_backward(*operands)
+            ctx.settings = settings
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         operands = ctx.saved_tensors
         gradients = [part.new_zeros(part.shape) for part in operands[:3]]
         _run((*operands, _readable(gradient), *gradients), *ctx.settings)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from hf_quzo.quant.kernels.activations import BLOCK
-from hf_quzo.quant.matrix import Matrix
+from hf_quzo.quant.matrix import Factors, Matrix
 
 VARIANTS = ("avx2", "avxvnni", "avx512", "vnni", "neon", "dotprod", "i8mm")
+_RANK_UNIT = 8
 _LANES = {"neon": 4, "avx2": 8, "avx512": 16}
 
 
@@ -25,8 +26,8 @@ class _Matrix(ctypes.Structure):
 
 class _Product(_Matrix):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("x", "rows", "y")),
-        *((name, ctypes.c_int64) for name in ("m", "transposed", "threads")),
+        *((name, ctypes.c_void_p) for name in ("x", "rows", "y", "left", "right")),
+        *((name, ctypes.c_int64) for name in ("rank", "m", "transposed", "threads")),
     )
 
 
@@ -70,10 +71,22 @@ def run(name: str, job: ctypes.Structure) -> None:
         raise MemoryError("Out of memory in a kernel. Use a smaller batch.")
 
 
-def product(variant: str, x: Tensor, codes: Matrix, rows: Tensor | None, transposed: bool = False) -> Tensor:
+def apply(function: Any, *operands: Any) -> Tensor:
+    """An autograd function, whose context is None without a gradient: `apply` takes longer than a token's sums."""
+    return function.apply(*operands) if torch.is_grad_enabled() else function.forward(None, *operands)
+
+
+def product(
+    variant: str,
+    x: Tensor,
+    codes: Matrix,
+    rows: Tensor | None,
+    transposed: bool = False,
+    factors: Factors | None = None,
+) -> Tensor:
     """Q(x)·Wᵀ in fp32. With `rows`, only those rows are computed and the others are zero.
 
-    If `transposed`, it is Q(x)·W, for which W is rounded to 8 bits on the way.
+    If `transposed`, it is Q(x)·W, for which W is rounded to 8 bits on the way. `factors` are added to W, in fp32.
     """
     inputs, outputs = codes.shape if transposed else codes.shape[::-1]
     if x.shape[1] != inputs:
@@ -85,8 +98,10 @@ def product(variant: str, x: Tensor, codes: Matrix, rows: Tensor | None, transpo
     y = allocate(x.shape[0], outputs, dtype=torch.float32)
     count = (x if rows is None else rows).shape[0]
     stored = _stored(codes)
-    matrix = (*_pointers(*stored), *_sizes(codes))
-    job = _Product(*matrix, *_pointers(x, rows, y), count, transposed, torch.get_num_threads())
+    left, right = (None, None) if factors is None else _padded(factors, transposed)
+    rank = 0 if right is None else right.shape[0]
+    operands = addresses(x, rows, y, left, right)
+    job = _Product(*addresses(*stored), *_sizes(codes), *operands, rank, count, transposed, torch.get_num_threads())
     if count:
         run(f"product_{variant}", job)
     return y
@@ -95,7 +110,7 @@ def product(variant: str, x: Tensor, codes: Matrix, rows: Tensor | None, transpo
 def dequantize(codes: Matrix) -> Tensor:
     out = torch.empty(codes.shape, dtype=torch.float32)
     stored = _stored(codes)
-    matrix = _Matrix(*_pointers(*stored), *_sizes(codes))
+    matrix = _Matrix(*addresses(*stored), *_sizes(codes))
     _library().dequantize(ctypes.byref(matrix), *_pointers(out), ctypes.c_int64(torch.get_num_threads()))
     return out
 
@@ -141,6 +156,20 @@ def _sizes(codes: Matrix) -> tuple[int, ...]:
     return *codes.shape, codes.grid.bits, codes.group_size, codes.grid.gguf_type
 
 
-def _pointers(*tensors: Tensor | None) -> list[ctypes.c_void_p]:
+def _padded(factors: Factors, transposed: bool) -> Factors:
+    """The one on the outputs' side and the one on the inputs', in whole strips and blocks."""
+    left, right = (factors[1].T, factors[0].T) if transposed else factors
+    rank, inputs = right.shape
+    if rank % _RANK_UNIT or inputs % BLOCK:
+        left = torch.nn.functional.pad(left, (0, -rank % _RANK_UNIT))
+        right = torch.nn.functional.pad(right, (0, -inputs % BLOCK, 0, -rank % _RANK_UNIT))
+    return left.float().contiguous(), right.float().contiguous()
+
+
+def addresses(*tensors: Tensor | None) -> list[int | None]:
     """The caller keeps the tensors alive."""
-    return [ctypes.c_void_p(None if tensor is None else tensor.data_ptr()) for tensor in tensors]
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def _pointers(*tensors: Tensor | None) -> list[ctypes.c_void_p]:
+    return [*map(ctypes.c_void_p, addresses(*tensors))]

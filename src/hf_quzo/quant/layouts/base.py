@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_quzo.quant import matmul
 from hf_quzo.quant.kernels.select import Kernel
-from hf_quzo.quant.matrix import Matrix
+from hf_quzo.quant.matrix import Factors, Matrix
 from hf_quzo.quant.randomness import Stream
 
 SMALLEST_SCALE = 2**-14  # for a constant group, which could never be trained at scale 0
@@ -57,10 +57,13 @@ class Layout(Matrix, Protocol):
     def widen(self, rows: slice, values: Tensor) -> None:
         """Give a wider range to the groups whose `values` no longer fit. Their codes must then be written anew."""
 
-    def multiply(self, x: Tensor, rows: Tensor | None, int8_activations: bool) -> Tensor:
-        """x·Wᵀ. With `rows`, only those rows of x are computed, and the others give zeros."""
-        product = matmul.int8_product if int8_activations else matmul.float_product
-        return product(x, self, rows)
+    def multiply(
+        self, x: Tensor, rows: Tensor | None, int8_activations: bool, factors: Factors | None = None
+    ) -> Tensor:
+        """x·Wᵀ, with any `factors` added to W. With `rows`, only those rows of the result are meaningful."""
+        if int8_activations:
+            return matmul.int8_product(x, self, rows, factors)
+        return matmul.add_low_rank(x, matmul.float_product(x, self, rows), factors)
 
     def to_levels(self, rows: slice, values: Tensor) -> Tensor:
         """Where `values` lie on the grid, unrounded and by group."""

@@ -84,8 +84,11 @@ ALWAYS_INLINE void transposed_load_4(uint32x4_t *words, const uint8_t *const *ro
 #define REPEATED(bytes) vld1q_s8(bytes)
 #define MAX(a, b) vmaxq_s32((int32x4_t)(a), (int32x4_t)(b))
 #include "panels.h"
+#include "floats.h"
 #include "attention.h"
+#include "low_rank.h"
 #include "dequantize.h"
+#include "tokenwise.h"
 
 #define NAME(name) name##_neon
 /* Two products fit in int16, since no activation is −128. */

@@ -3,47 +3,11 @@
  * The queries of a tile lie in the lanes, so that keys are only ever broadcast and the softmax needs no sums across a
  * vector. Scores are in powers of 2. A query's result does not depend on the others in its tile, or on the threads. */
 
-#define TILE (2 * LANES)       /* queries */
-#define STRIP (REGISTERS / 4) /* rows of a matrix product that are summed at once */
-#define BOTH_SIDES UNROLL for (int side = 0; side < 2; side++)
-#define OF_TILE(Type, array) AT(Type, (array) + side * LANES)
-
-/* c (rows, width) = or += a (rows, depth) · b (depth, width). Rows are rounded up to whole strips. */
-ATTRIBUTES ALWAYS_INLINE void SIZED(matmul)(float *c, const int adds, const float *a, int64_t row_step, int64_t depth_step,
-                                            const float *b, int64_t rows, int64_t depth, int64_t width) {
-    for (int64_t top = 0; top < rows; top += STRIP)
-        for (int64_t left = 0; left < width; left += TILE) {
-            Floats sums[STRIP][2];
-            UNROLL for (int row = 0; row < STRIP; row++)
-                BOTH_SIDES sums[row][side] = adds ? OF_TILE(Floats, c + (top + row) * width + left) : (Floats){0};
-            for (int64_t i = 0; i < depth; i++)
-                UNROLL for (int row = 0; row < STRIP; row++) {
-                    const Floats value = a[(top + row) * row_step + i * depth_step] - (Floats){0};
-                    BOTH_SIDES sums[row][side] = FMA(value, OF_TILE(Floats, b + i * width + left), sums[row][side]);
-                }
-            UNROLL for (int row = 0; row < STRIP; row++) BOTH_SIDES OF_TILE(Floats, c + (top + row) * width + left) = sums[row][side];
-        }
-}
-
-/* For x ≤ 0. What is negligible becomes 0, since subnormal numbers are slow. */
-ATTRIBUTES ALWAYS_INLINE Floats SIZED(power_of_two)(Floats x) {
-    const Floats shifted = x + 0x1.8p23f, f = x - (shifted - 0x1.8p23f); /* the nearest integer is in the low bits */
-    const Floats high = 0.0555041087f + f * (0.00961812911f + f * (0.00133335581f + f * 0.000154035304f));
-    const Floats series = 1.0f + f * (0.693147181f + f * (0.240226507f + f * high));
-    return (Floats)((Ints)(series * (Floats)(((Words)shifted + 127) << 23)) & ~(x < -60.0f));
-}
-
 /* The tile's vectors of `heads`, times `factor`, as (size, TILE). Spare lanes repeat the last. */
 ATTRIBUTES static void SIZED(load_columns)(float *out, const Heads *heads, const Tile *tile, int64_t size, float factor) {
-    BOTH_SIDES {
-        const uint8_t *rows[LANES];
-        for (int i = 0; i < LANES; i++) rows[i] = (const uint8_t *)of_query(heads, tile, MIN(side * LANES + i, tile->count - 1));
-        for (int64_t d = 0; d < size; d += 4) {
-            Floats four[4];
-            SIZED(transposed_load)((void *)four, rows, d * sizeof(float));
-            UNROLL for (int i = 0; i < 4; i++) OF_TILE(Floats, out + (d + i) * TILE) = four[i] * factor;
-        }
-    }
+    const float *vectors[TILE];
+    for (int i = 0; i < TILE; i++) vectors[i] = of_query(heads, tile, MIN(i, tile->count - 1));
+    SIZED(to_columns)(out, TILE, vectors, size, factor);
 }
 
 /* Copies `size` floats, and fills up with zeros to `width`. */
@@ -71,19 +35,81 @@ ATTRIBUTES static void SIZED(score)(float *scores, const float *keys, const floa
         }
 }
 
+ATTRIBUTES ALWAYS_INLINE void SIZED(store_result)(const Attention *a, const Tile *tile, int lane, const float *sum, float peak, float total) {
+    float *restrict result = of_query(&a->out, tile, lane), *normaliser = of_query(&a->normalisers, tile, lane);
+    normaliser[0] = peak;
+    const float inverse = normaliser[1] = 1.0f / total;
+    for (int64_t d = 0, size = a->size; d < size; d++) result[d] = sum[d] * inverse;
+}
+
+/* Up to STRIP queries, as in generation, would leave most lanes empty. So the keys lie in the lanes, and are read where
+ * they are. The sums have the same order. `scores` has room for STRIP of each key, and `spare` for three tiles. */
+ATTRIBUTES static void SIZED(attend_few)(const Attention *a, const Sequence *s, int64_t head, float *scores, float *spare) {
+    const int64_t size = a->size, width = rounded_up(size, TILE);
+    float *queries = spare + TILE * width, *out = queries + TILE * width;
+    Tile tile;
+    int64_t next = 0;
+    fill_tile(&tile, a, s, head, &next, STRIP);
+    const int64_t first = tile.first_seen[0], count = s->length - first;
+    const float factor = a->scale * LOG2_E;
+    memset(queries, 0, STRIP * width * sizeof *queries);
+    for (int i = 0; i < tile.count; i++) {
+        const float *restrict query = of_query(&a->query, &tile, i);
+        for (int64_t d = 0; d < size; d++) queries[i * width + d] = query[d] * factor;
+    }
+    for (int64_t done = 0; done < count; done += TILE) {
+        const float *keys[TILE];
+        for (int j = 0; j < TILE; j++) {
+            const int64_t place = first + MIN(done + j, count - 1);
+            keys[j] = of_key(a, &a->key, s, place, head);
+            for (int64_t d = 0; d < size; d += 16) __builtin_prefetch(keys[j] + d);
+            for (int64_t d = 0; d < size; d += 16) __builtin_prefetch(of_key(a, &a->value, s, place, head) + d, 0, 2);
+        }
+        SIZED(to_columns)(spare, TILE, keys, size, 1.0f);
+        SIZED(matmul)(scores + done * STRIP, 0, queries, width, 1, spare, STRIP, size, TILE);
+    }
+    float peaks[STRIP], totals[STRIP] = {0};
+    for (int i = 0; i < tile.count; i++) {
+        float *own = scores + i * TILE;
+#define SCORE(j) own[(j) / TILE * TILE * STRIP + (j) % TILE]
+        for (int64_t j = 0; j < tile.first_seen[i] - first; j++) SCORE(j) = -__builtin_inff();
+        for (int64_t j = tile.last_seen[i] + 1 - first; j < rounded_up(count, TILE); j++) SCORE(j) = -__builtin_inff();
+        Floats peak = AT(Floats, own);
+        for (int64_t j = LANES; j < count; j += LANES) peak = FLOAT_MAX(peak, AT(Floats, &SCORE(j)));
+        peaks[i] = peak[0];
+        for (int lane = 1; lane < LANES; lane++) peaks[i] = peak[lane] > peaks[i] ? peak[lane] : peaks[i];
+        for (int64_t j = 0; j < count; j += LANES) AT(Floats, &SCORE(j)) = SIZED(power_of_two)(AT(Floats, &SCORE(j)) - peaks[i]);
+        float total = 0;
+        for (uint64_t j = 0; j < (uint64_t)count; j++) total += SCORE(j);
+        totals[i] = total;
+    }
+    memset(out, 0, STRIP * width * sizeof *out);
+    for (int64_t done = 0; done < count; done += TILE) {
+        const int64_t some = MIN(TILE, count - done);
+        for (int64_t j = 0; j < some; j++) SIZED(copy_padded)(spare + j * width, of_key(a, &a->value, s, first + done + j, head), size, width);
+        SIZED(matmul)(out, 1, scores + done * STRIP, TILE, 1, spare, STRIP, some, width);
+    }
+    for (int i = 0; i < tile.count; i++) SIZED(store_result)(a, &tile, i, out + i * width, peaks[i], totals[i]);
+}
+
 /* A job is a share of the tiles of one sequence and one head of keys. */
 ATTRIBUTES static void SIZED(attend_jobs)(int64_t begin, int64_t end, void *context) {
     Attention *a = context;
     const int64_t size = a->size, width = rounded_up(size, TILE), room = a->longest + STRIP;
     const float scale = a->scale;
     void *memory;
-    float *keys = scratch(a, 2 * room * width + room * TILE + 2 * width * TILE, &memory);
-    if (!keys) return;
-    float *values = keys + room * width, *scores = values + room * width, *queries = scores + room * TILE, *out = queries + width * TILE;
+    float *spare = scratch(a, 3 * TILE * width + room * TILE + 2 * room * width, &memory);
+    if (!spare) return;
+    float *queries = spare, *out = queries + TILE * width, *scores = spare + 3 * TILE * width;
+    float *keys = scores + room * TILE, *values = keys + room * width;
     for (int64_t job = begin; job < end; job++) {
         const Sequence *s = a->sequences + job / a->shares / a->key_heads;
         const int64_t head = job / a->shares % a->key_heads, share = job % a->shares;
         if (share * TILE >= s->queries * a->group) continue;
+        if (s->queries * a->group <= STRIP) {
+            SIZED(attend_few)(a, s, head, scores, spare);
+            continue;
+        }
         SIZED(gather)(keys, a, &a->key, s, head, width);
         SIZED(gather)(values, a, &a->value, s, head, width);
         Tile tile;
@@ -108,12 +134,8 @@ ATTRIBUTES static void SIZED(attend_jobs)(int64_t begin, int64_t end, void *cont
                     }
                 SIZED(matmul)(out, 1, scores + done * TILE, 1, TILE, values + (first + done) * width, tile.count, some, width);
             }
-            for (int i = 0; i < tile.count; i++) {
-                float *restrict result = of_query(&a->out, &tile, i), *normaliser = of_query(&a->normalisers, &tile, i);
-                normaliser[0] = peak[i / LANES][i % LANES];
-                const float inverse = normaliser[1] = 1.0f / total[i / LANES][i % LANES];
-                for (int64_t d = 0; d < size; d++) result[d] = out[i * width + d] * inverse;
-            }
+            for (int i = 0; i < tile.count; i++)
+                SIZED(store_result)(a, &tile, i, out + i * width, peak[i / LANES][i % LANES], total[i / LANES][i % LANES]);
         }
     }
     free(memory);
@@ -188,5 +210,3 @@ int SIZED(attend)(Attention *a) {
     else share_out(SIZED(attend_jobs), a, jobs * a->shares, a->threads);
     return a->has_failed;
 }
-
-#undef FLOAT_MAX

@@ -4,8 +4,8 @@
  * GGUF's, and unpacked into a few panels at a time, so no second copy of a weight ever exists.
  *
  * matrix.h has the types, panels.h unpacks, tiles.h multiplies, and product.h shares that work out. attention.h
- * is the rest of a block's arithmetic. Each processor's file supplies the instructions, and `instruction_sets`, which
- * names the products that this CPU runs. */
+ * and tokenwise.h are the rest of a block's arithmetic. Each processor's file supplies the instructions, and
+ * `instruction_sets`, which names the products that this CPU runs. */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@
  * A band of rows is rounded once. Each thread then takes some outputs, and passes every tile of the band over a few of
  * their panels at a time. Each output is summed in one order, whatever the batch and the threads. */
 
-#define BAND_ROWS 288
+#define BAND_ROWS 288         /* a multiple of every tile's height */
 #define BAND_BYTES (15 << 17) /* under 2 MB, which an allocator hands out again without fresh pages */
 
 typedef struct {
@@ -11,18 +11,31 @@ typedef struct {
     const float *x;      /* rows of whole blocks */
     const int64_t *rows; /* the m rows of x and y to compute, or NULL for the first m */
     float *y;
+    const float *left, *right; /* (outputs, rank) and (rank, inputs): x·rightᵀ·leftᵀ is added, with x unrounded */
+    int64_t rank;              /* a multiple of 8, or 0 */
     int64_t m, transposed, threads;
 } Product;
 
+typedef struct Band Band;
+
+/* The parts that depend on the instruction set. */
 typedef struct {
-    const Product *p;
     Unpack *unpack;
     Multiply *multiply;
+    Range *project;
+    void (*expand)(const Band *band, int64_t output, float sums[][WIDTH]);
+    int64_t tile_height, rows_projected_at_once;
+} Steps;
+
+struct Band {
+    const Product *p;
+    Steps steps;
     Format format;
     int64_t blocks, outputs;
-    int64_t tile_height, top, height;
+    int64_t top, height;
     Rounded *rounded; /* [run of PANELS blocks][tile][block][row of the tile] */
-} Band;
+    float *projected; /* x·rightᵀ, as [rows projected at once][rank][row among those] */
+};
 
 static inline int64_t row_at(const Band *band, int64_t row) {
     return band->p->rows ? band->p->rows[band->top + row] : band->top + row;
@@ -30,13 +43,13 @@ static inline int64_t row_at(const Band *band, int64_t row) {
 
 /* The tile that starts at the row `top`, for the run of blocks that starts at `first`. */
 static inline Rounded *tile_at(const Band *band, int64_t first, int64_t top) {
-    return band->rounded + first * rounded_up(band->height, band->tile_height) + top * MIN(PANELS, band->blocks - first);
+    return band->rounded + first * rounded_up(band->height, band->steps.tile_height) + top * MIN(PANELS, band->blocks - first);
 }
 
 BASELINE static void round_tiles(int64_t begin, int64_t end, void *context) {
     const Band *band = context;
     const Format format = band->format;
-    const int64_t height = band->tile_height;
+    const int64_t height = band->steps.tile_height;
     for (int64_t row = begin * height; row < MIN(end * height, band->height); row++) {
         const float *x = band->p->x + row_at(band, row) * band->blocks * BLOCK;
         for (int64_t first = 0; first < band->blocks; first += PANELS) {
@@ -52,14 +65,15 @@ BASELINE static void multiply_outputs(int64_t begin, int64_t end, void *context)
     float sums[BAND_ROWS][WIDTH] __attribute__((aligned(64)));
     for (int64_t output = begin * WIDTH; output < end * WIDTH; output += WIDTH) {
         const int64_t width = MIN(WIDTH, band->outputs - output);
-        memset(sums, 0, band->height * sizeof *sums);
+        if (band->p->rank) band->steps.expand(band, output, sums);
+        else memset(sums, 0, band->height * sizeof *sums);
         for (int64_t first = 0; first < band->blocks; first += PANELS) {
             const int64_t count = MIN(PANELS, band->blocks - first);
             const Rounded *tile = tile_at(band, first, 0);
-            band->unpack(&band->p->w, output, first, count, panels);
-            for (int64_t top = 0; top < band->height; top += band->tile_height, tile += count * band->tile_height) {
-                const int height = MIN(band->tile_height, band->height - top);
-                band->multiply(band->format.mode, panels, count, tile, height, sums + top);
+            band->steps.unpack(&band->p->w, output, first, count, panels);
+            for (int64_t top = 0; top < band->height; top += band->steps.tile_height, tile += count * band->steps.tile_height) {
+                const int height = MIN(band->steps.tile_height, band->height - top);
+                band->steps.multiply(band->format.mode, panels, count, tile, height, sums + top);
                 for (int64_t row = top; row < top + height; row++) {
                     float *y = band->p->y + row_at(band, row) * band->outputs + output;
                     if (first + count < band->blocks) {
@@ -78,8 +92,9 @@ BASELINE static void multiply_outputs(int64_t begin, int64_t end, void *context)
 }
 
 /* Returns 0, or 1 when memory runs out. */
-static int run_product(const Product *p, Unpack *unpack, Multiply *multiply, int64_t tile_height) {
-    Band band = {p, unpack, multiply, format_of(&p->w), p->w.k / BLOCK, p->w.n, tile_height, 0, 0, NULL};
+static int run_product(const Product *p, Steps steps) {
+    const int64_t tile_height = steps.tile_height, at_once = steps.rows_projected_at_once;
+    Band band = {.p = p, .steps = steps, .format = format_of(&p->w), .blocks = p->w.k / BLOCK, .outputs = p->w.n};
     if (p->transposed) {
         band.format = INT8_FORMAT;
         band.blocks = rounded_up(p->w.n, BLOCK) / BLOCK;
@@ -90,12 +105,17 @@ static int run_product(const Product *p, Unpack *unpack, Multiply *multiply, int
     const int64_t tallest = fitting < BAND_ROWS / 3 ? BAND_ROWS / 3 : MIN(fitting, BAND_ROWS);
     const int64_t bands = rounded_up(p->m, tallest) / tallest;
     const int64_t height = rounded_up(rounded_up(p->m, bands) / bands, tile_height);
-    if (!(band.rounded = malloc(height * row_size))) return 1;
+    const int64_t projected_size = rounded_up(height, at_once) * p->rank;
+    void *memory = malloc(63 + projected_size * sizeof(float) + height * row_size);
+    if (!memory) return 1;
+    band.projected = (float *)rounded_up((intptr_t)memory, 64);
+    band.rounded = (Rounded *)(band.projected + projected_size);
     for (; band.top < p->m; band.top += height) {
         band.height = MIN(height, p->m - band.top);
         share_out(round_tiles, &band, rounded_up(band.height, tile_height) / tile_height, p->threads);
+        if (p->rank) share_out(steps.project, &band, rounded_up(band.height, at_once) / at_once, p->threads);
         share_out(multiply_outputs, &band, rounded_up(band.outputs, WIDTH) / WIDTH, p->threads);
     }
-    free(band.rounded);
+    free(memory);
     return 0;
 }

@@ -93,7 +93,8 @@ ATTRIBUTES static void NAME(multiply)(
 }
 
 int NAME(product)(const Product *p) {
-    return run_product(p, p->transposed ? SIZED(unpack_transposed) : SIZED(unpack), NAME(multiply), HEIGHT);
+    Unpack *unpack = p->transposed ? SIZED(unpack_transposed) : SIZED(unpack);
+    return run_product(p, (Steps){unpack, NAME(multiply), SIZED(project), SIZED(expand), HEIGHT, TILE});
 }
 
 #undef NAME

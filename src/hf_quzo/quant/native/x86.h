@@ -84,8 +84,11 @@ BASELINE ALWAYS_INLINE __m256 from_half_8(__m256i words) {
 #define REPEATED(bytes) _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(bytes)))
 #define MAX(a, b) _mm256_max_epi32((__m256i)(a), (__m256i)(b))
 #include "panels.h"
+#include "floats.h"
 #include "attention.h"
+#include "low_rank.h"
 #include "dequantize.h"
+#include "tokenwise.h"
 
 #define NAME(name) name##_avx2
 #define MADD16(a, b) _mm256_madd_epi16((__m256i)(a), (__m256i)(b))
@@ -106,6 +109,7 @@ BASELINE ALWAYS_INLINE __m256 from_half_8(__m256i words) {
 #undef REGISTERS
 #undef HEIGHT
 #undef FMA
+#undef FLOAT_MAX
 #define LANES 16
 #define REGISTERS 32
 #define HEIGHT 6
@@ -117,7 +121,9 @@ BASELINE ALWAYS_INLINE __m256 from_half_8(__m256i words) {
 #define REPEATED(bytes) _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)(bytes)))
 #define MAX(a, b) _mm512_max_epi32((__m512i)(a), (__m512i)(b))
 #include "panels.h"
+#include "floats.h"
 #include "attention.h"
+#include "low_rank.h"
 
 #define NAME(name) name##_avx512
 #define MADD16(a, b) _mm512_madd_epi16((__m512i)(a), (__m512i)(b))
