@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
-from hf_quzo.tasks import Example, Generation, intervals
+from hf_quzo.tasks import Example, Generation, Preference, intervals
 from hf_quzo.tasks.metrics import Prediction, compare, score, score_classes, score_loss
 from hf_quzo.tasks.template import Prompt
 from hf_quzo.tasks.text_match import is_exact, overlap_scores, word_f1
@@ -105,3 +105,17 @@ def test_texts_of_any_script_are_as_near_as_they_look(answer, reference, low, hi
 
 def test_an_accent_is_exact_however_it_is_stored():
     assert is_exact("cafe\u0301", Example(Prompt(("", ""), ("?",)), references=("café",)))
+
+
+def test_a_pair_loses_less_the_more_the_chosen_reply_leads():
+    task = Preference(template="{prompt}", label_column="chosen", rejected_column="rejected")
+    metrics = score(task, [], [Prediction((-1.0, -11.0))]).metrics
+    assert (metrics["accuracy"], metrics["loss"]) == (1, pytest.approx(np.log(1 + np.exp(-1))))
+
+
+def test_a_gain_that_only_reaches_the_commonest_answer_is_not_called_help():
+    golds = [0] * 60 + [1] * 40
+    before = score_classes(LABELS, golds, [1 - gold for gold in golds])
+    after = score_classes(LABELS, golds, [0] * 100)
+    results = {"before": before.metrics, "after": after.metrics, "comparison": compare(before, after)}
+    assert "no better than always giving the commonest answer" in verdict(results)

@@ -238,3 +238,10 @@ def test_running_out_of_memory_ends_in_one_line_and_other_faults_do_not(monkeypa
     monkeypatch.setattr(workflow, "predict", lambda **_: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="size"):
         main(command)
+
+
+def test_a_dry_run_lets_no_text_steer_the_terminal(base, capsys):
+    workflow.train(base, [{"text": f"\x1b[2J\u202e row {n}", "label": "ab"[n % 2]} for n in range(20)], dry_run=True)
+    shown = capsys.readouterr().out
+    assert "[2J" in shown
+    assert not {"\x1b", "\u202e"} & set(shown)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import tiny_model, tiny_tokenizer
 
-from hf_quzo.tasks import TaskOptions, infer_task, read_splits
+from hf_quzo.tasks import Generation, TaskOptions, infer_task, read_splits
 from hf_quzo.tasks.scorers import scorer_for
 
 
@@ -81,3 +81,22 @@ def test_multiple_choice_is_tuned_on_the_right_option_alone_and_still_predicts_a
     assert len(batch["input_ids"]) == 2
     torch.testing.assert_close(tuning.loss(model, batch), sum(losses) / 2)
     assert tuning.predict(model, encoded) == scorer.predict(model, encoded)
+
+
+def test_packed_text_has_each_token_but_the_first_as_a_target_once():
+    texts = ["abcdefghij", "klmnopq", "rstuvwxyz"]
+    _, scorer, rows = prepared([{"text": text} for text in texts], task="text", max_length=8)
+    assert tiny_tokenizer().decode(scorer.collate(rows)["targets"]) == "</s>".join([*texts, ""])[1:]
+
+
+@pytest.mark.parametrize(("single_line", "answer", "written"), [(False, "a\nb", 4), (True, "a", 2)])
+def test_writing_stops_at_the_end_token_or_the_end_of_a_single_line(single_line, answer, written):
+    model = tiny_model()
+    tokenizer = tiny_tokenizer()
+    script = tokenizer.encode("a\nb</s>cdef")
+    task = Generation(template="{q}", label_column="a", single_line=single_line, max_new_tokens=len(script))
+    tokens = iter(script)
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(tokens)), 99))
+    scorer = scorer_for(task, tokenizer, model.config)
+    (prediction,) = scorer.predict(model, [scorer.encode(task.example({"q": "?"}, labelled=False))])
+    assert (prediction.answer, list(tokens)) == (answer, script[written:])
