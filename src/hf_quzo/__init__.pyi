@@ -13,8 +13,12 @@ from .training.seq2seq import QuZOSeq2SeqConfig as QuZOSeq2SeqConfig
 from .training.seq2seq import QuZOSeq2SeqTrainer as QuZOSeq2SeqTrainer
 from .training.trl import QuZODPOConfig as QuZODPOConfig
 from .training.trl import QuZODPOTrainer as QuZODPOTrainer
+from .training.trl import QuZOKTOConfig as QuZOKTOConfig
+from .training.trl import QuZOKTOTrainer as QuZOKTOTrainer
 from .training.trl import QuZOSFTConfig as QuZOSFTConfig
 from .training.trl import QuZOSFTTrainer as QuZOSFTTrainer
+from .training.trl_grpo import QuZOGRPOConfig as QuZOGRPOConfig
+from .training.trl_grpo import QuZOGRPOTrainer as QuZOGRPOTrainer
 from .workflow import Predictor as Predictor
 
 __version__: str

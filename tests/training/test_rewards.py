@@ -63,7 +63,8 @@ def test_functions_get_trls_arguments_and_evaluation_gives_their_weighted_means(
 
     trainer = trainer_on(tmp_path, [everything, sometimes], CHATS, reward_weights=[1, 10], per_device_eval_batch_size=2)
     metrics = trainer.evaluate()
-    assert seen[0].keys() == {"prompts", "completions", "completion_ids", "wanted", "trainer_state"}
+    trls = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+    assert seen[0].keys() == {*trls, "wanted"}
     assert seen[0]["completions"][0][0]["role"] == "assistant"
     assert (metrics["eval_rewards/everything/mean"], metrics["eval_rewards/sometimes/mean"]) == (18, 1)
     assert metrics["eval_reward"] == -metrics["eval_loss"] == 18 + 10 * 3 / 5

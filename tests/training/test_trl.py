@@ -8,7 +8,16 @@ from datasets import Dataset
 from runs import gain, logged, same
 from tiny import logits_of, save_tiny
 
-from hf_quzo import QuZODPOConfig, QuZODPOTrainer, QuZOError, QuZOSFTConfig, QuZOSFTTrainer, load_model
+from hf_quzo import (
+    QuZODPOConfig,
+    QuZODPOTrainer,
+    QuZOError,
+    QuZOKTOConfig,
+    QuZOKTOTrainer,
+    QuZOSFTConfig,
+    QuZOSFTTrainer,
+    load_model,
+)
 
 PAIRS = [(f"{number} is", " odd" if number % 2 else " even") for number in range(32)]
 FORMS = {
@@ -72,6 +81,30 @@ def test_dpo_starts_level_with_its_quantized_reference_and_learns(reference, est
     assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=1e-4)
     trainer.train()
     assert trainer.evaluate()["eval_rewards/margins"] > 0.02
+
+
+@pytest.mark.parametrize("reference", ["copy", "precomputed", "adapter off"])
+def test_kto_raises_good_replies_and_lowers_bad_ones(reference, base, tmp_path):
+    marks = {" yes": True, " no": False}
+    rows = [{"prompt": p, "completion": reply, "label": mark} for p, _ in PAIRS for reply, mark in marks.items()]
+    data = Dataset.from_list(rows)
+    lora = peft.LoraConfig(target_modules="all-linear") if reference == "adapter off" else None
+    args = QuZOKTOConfig(str(tmp_path), **QUIET, weights="int4", precompute_ref_log_probs=reference == "precomputed")
+    trainer = QuZOKTOTrainer(base, args=args, train_dataset=data, eval_dataset=data, peft_config=lora)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(0.5, abs=1e-4)
+    trainer.train()
+    scores = trainer.evaluate()
+    assert trainer.estimator.name == "probe"
+    assert scores["eval_rewards/rejected"] < -0.02 < 0.02 < scores["eval_rewards/chosen"]
+
+
+def test_kto_cuts_no_marked_reply(base, tmp_path):
+    rows = [{"prompt": chat("Q"), "completion": chat("", "a" * n)[1:], "label": n < 3} for n in (1, 2, 3, 40)]
+    args = QuZOKTOConfig(str(tmp_path), **QUIET, max_length=32)
+    with pytest.warns(UserWarning, match="Left out 1 rows"):
+        trainer = QuZOKTOTrainer(base, args=args, train_dataset=Dataset.from_list(rows))
+    replies = [trainer.processing_class.decode(ids) for ids in trainer.train_dataset["completion_ids"]]
+    assert sorted(replies) == ["a</s>", "aa</s>", "aaa</s>"]
 
 
 def test_trls_own_config_is_taken_without_its_learning_rate(base, tmp_path):

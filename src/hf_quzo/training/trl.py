@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import Estimator
@@ -22,7 +22,9 @@ from hf_quzo.training.preparation import quantized, tokenizer_for
 from hf_quzo.training.saving import SavingTrainer
 from hf_quzo.training.trainer import QuZOTrainer
 from hf_quzo.training.trl_head import score_labelled_positions
-from hf_quzo.training.trl_rows import PairMender, RowMender, rows_to_read
+from hf_quzo.training.trl_rows import MarkedMender, PairMender, RowMender, rows_to_read
+
+_STOCK_LOSSES = (SFTTrainer.compute_loss, DPOTrainer.compute_loss, KTOTrainer.compute_loss)
 
 
 @dataclass
@@ -59,12 +61,47 @@ class QuZODPOConfig(QuZOConfig, DPOConfig):
     pad_to_multiple_of: int | None = None  # TRL pads to 128 tokens
 
 
+@dataclass
+class QuZOKTOConfig(QuZOConfig, KTOConfig):
+    """`KTOConfig` with the fields and the defaults of `QuZOConfig`.
+
+    Args:
+        max_length: The most tokens a row. Unset, the model's context.
+
+    Example:
+        ```python
+        args = QuZOKTOConfig("out", undesirable_weight=2.0, precompute_ref_log_probs=True)
+        ```
+    """
+
+    max_length: int | None = None  # the model's context, where TRL cuts rows at 1,024 tokens
+    pad_to_multiple_of: int | None = None  # TRL pads to 128 tokens
+    train_sampling_strategy: str = KTOConfig.train_sampling_strategy
+
+
 class _TRLTrainer(QuZOTrainer):
     """Comes after TRL's class in the method order, so that TRL's `super()` calls arrive here."""
 
     _metrics: dict[str, dict[str, list[float]]]
     _total_train_tokens: int
     _model_config: Any  # TRL prepares the data before the trainer has its model
+
+    def _add_reference(self, arguments: dict[str, Any]) -> None:
+        """For a loss that compares with the untuned model, which TRL would load again in float."""
+        model = arguments["model"]
+        config = arguments["args"]
+        self._model_config = model.config
+        if config.sync_ref_model:
+            raise QuZOError("sync_ref_model averages float weights, and integer codes cannot be averaged. Remove it.")
+        needs_reference = not (has_adapter(model) or arguments.get("peft_config") or config.precompute_ref_log_probs)
+        if needs_reference and arguments.get("ref_model") is None:
+            arguments["ref_model"] = _frozen_copy(model)
+
+    def _use_own_head(self) -> None:
+        for scored in filter(None, (self.model, getattr(self, "ref_model", None))):
+            score_labelled_positions(scored)
+        if type(self).compute_loss in _STOCK_LOSSES:
+            self._check_learning_rate()
 
     def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any, parts: int) -> BatchLoss:
         """TRL counts tokens and logs metrics at every call of the loss. Only a micro-batch's last call is kept."""
@@ -105,7 +142,7 @@ class _TRLTrainer(QuZOTrainer):
         return rewind
 
     def _scored_positions(self, inputs: dict[str, Any]) -> Tensor | None:
-        if type(self).compute_loss not in (SFTTrainer.compute_loss, DPOTrainer.compute_loss) or self.compute_loss_func:
+        if type(self).compute_loss not in _STOCK_LOSSES or self.compute_loss_func:
             return None
         labelled = inputs["labels"] != IGNORED if "labels" in inputs else inputs.get("completion_mask")
         return None if labelled is None else nn.functional.pad(labelled.bool(), (-1, 1))
@@ -118,7 +155,7 @@ class _TRLTrainer(QuZOTrainer):
         self._total_train_tokens = manifest.get("train_tokens", 0)
 
 
-def _arguments(
+def trl_arguments(
     trl_class: type, config_class: type[QuZOConfig], given: tuple[Any, ...], named: dict[str, Any]
 ) -> dict[str, Any]:
     """TRL's arguments by name, with our config and a quantized model."""
@@ -165,15 +202,13 @@ class QuZOSFTTrainer(SFTTrainer, _TRLTrainer):
     create_model_card = SavingTrainer.create_model_card
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        arguments = _arguments(SFTTrainer, QuZOSFTConfig, args, kwargs)
+        arguments = trl_arguments(SFTTrainer, QuZOSFTConfig, args, kwargs)
         config = arguments["args"]
         if config.max_length is None and (config.packing or config.eval_packing):
             config.max_length = SFTConfig.max_length  # of the packed blocks
         self._model_config = arguments["model"].config
         super().__init__(**arguments)
-        score_labelled_positions(self.model)
-        if type(self).compute_loss is SFTTrainer.compute_loss:
-            self._check_learning_rate()
+        self._use_own_head()
 
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
@@ -206,20 +241,10 @@ class QuZODPOTrainer(DPOTrainer, _TRLTrainer):
     create_model_card = SavingTrainer.create_model_card
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        arguments = _arguments(DPOTrainer, QuZODPOConfig, args, kwargs)
-        model = arguments["model"]
-        config = arguments["args"]
-        self._model_config = model.config
-        if config.sync_ref_model:
-            raise QuZOError("sync_ref_model averages float weights, and integer codes cannot be averaged. Remove it.")
-        needs_reference = not (has_adapter(model) or arguments.get("peft_config") or config.precompute_ref_log_probs)
-        if needs_reference and arguments.get("ref_model") is None:  # TRL would load it again, in float
-            arguments["ref_model"] = _frozen_copy(model)
+        arguments = trl_arguments(DPOTrainer, QuZODPOConfig, args, kwargs)
+        self._add_reference(arguments)
         super().__init__(**arguments)
-        for scored in filter(None, (self.model, self.ref_model)):
-            score_labelled_positions(scored)
-        if type(self).compute_loss is DPOTrainer.compute_loss:
-            self._check_learning_rate()
+        self._use_own_head()
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         if dataset_name == "train":
@@ -227,6 +252,35 @@ class QuZODPOTrainer(DPOTrainer, _TRLTrainer):
         tokenized = super()._prepare_dataset(dataset, processing_class, _uncut(args), dataset_name)
         limit = args.max_length or context_length(self._tokenizer, self._model_config)
         return PairMender(self._tokenizer, None, limit).mend_all(tokenized)
+
+
+class QuZOKTOTrainer(KTOTrainer, _TRLTrainer):
+    """`KTOTrainer` with forward passes only. The reference is the quantized model as it was before training.
+
+    Args:
+        args: `KTOTrainer`'s arguments by position. Its `args` is a `QuZOKTOConfig`, or is converted to one.
+        kwargs: `KTOTrainer`'s arguments by name.
+
+    Example:
+        ```python
+        QuZOKTOTrainer(model_id, args=QuZOKTOConfig("out"), train_dataset=marked_replies).train()
+        ```
+    """
+
+    create_model_card = SavingTrainer.create_model_card
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        arguments = trl_arguments(KTOTrainer, QuZOKTOConfig, args, kwargs)
+        self._add_reference(arguments)
+        super().__init__(**arguments)
+        self._use_own_head()
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        if dataset_name == "train":
+            dataset = rows_to_read(dataset, args)
+        tokenized = super()._prepare_dataset(dataset, processing_class, _uncut(args), dataset_name)
+        limit = args.max_length or context_length(self._tokenizer, self._model_config)
+        return MarkedMender(self._tokenizer, None, limit).mend_all(tokenized)
 
 
 def _uncut(args: Any) -> Any:

@@ -157,6 +157,22 @@ class PairMender(_Mender):
         return [row | {side: row[side][:room] for side in ("chosen_ids", "rejected_ids")}]
 
 
+class MarkedMender(_Mender):
+    """For `KTOTrainer`'s rows, with `prompt_ids`, `completion_ids` and another row's as `KL_completion_ids`."""
+
+    def _mend(self, row: Row) -> list[Row]:
+        chat = self._conversation(row, "prompt", "completion")
+        if chat is not None and len(row["completion"]) == 1:
+            tokens = self._chats.last_reply(chat, self._limit)
+            if not _begins(row, "completion_ids", tokens):
+                start = tokens.replies[-1].start
+                row = row | {"prompt_ids": tokens.ids[:start], "completion_ids": tokens.ids[start:]}
+        elif len(row["prompt_ids"]) + len(row["completion_ids"]) > self._limit:
+            raise too_long(self._limit)
+        room = self._limit - len(row["prompt_ids"])
+        return [row | {side: row[side][:room] for side in ("completion_ids", "KL_completion_ids") if side in row}]
+
+
 def _agrees(row: Row, chat: Conversation, tokens: ChatTokens) -> bool:
     """Whether TRL's row has our tokens, and no loss on a reply that the data masks."""
     if row["input_ids"][: len(tokens.ids)] != tokens.ids:
