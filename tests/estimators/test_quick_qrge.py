@@ -1,3 +1,4 @@
+import copy
 import shutil
 
 import pytest
@@ -10,6 +11,8 @@ from hf_quzo import load_model, quantize
 from hf_quzo.estimators import QRGE2, QuickQRGE2, Settings, Step, Unsupported
 from hf_quzo.estimators.base import BatchLoss
 from hf_quzo.estimators.qrge.block_cache import FrozenBlockCache, can_cache
+from hf_quzo.estimators.qrge.per_row import PerRowQRGE2
+from hf_quzo.estimators.qrge.subspace import SubspaceQRGE2
 from hf_quzo.quant import quantized_layers
 from hf_quzo.training.losses import IGNORED, lm_row_losses, lm_targets
 from hf_quzo.training.optimizer import QuZOOptimizer
@@ -99,6 +102,33 @@ def test_only_upper_blocks_are_tuned_and_the_lower_ones_run_once_for_all_passes(
     assert calls == [0, 1, *[2, 3] * 4]
     estimator.rule_state.shares_lower_pass = False
     assert torch.equal(estimator.measure(loss, Step(0, 0)).loss, shared.loss)
+
+
+@pytest.mark.parametrize("by_row", [True, False])
+def test_no_graph_is_built_in_the_blocks(by_row):
+    model, estimator, loss = ready(by_row=by_row)
+    in_graph = []
+    for layer in quantized_layers(model.model.layers).values():
+        layer.register_forward_hook(lambda _layer, _inputs, output: in_graph.append(output.requires_grad))
+    for index in range(2):
+        step = Step(0, index)
+        for target, change in estimator.updates([estimator.measure(loss, step)], step, 1e-3):
+            target.add(change, step.stream("rounding"))
+    assert in_graph
+    assert not any(in_graph)
+
+
+# Each row has directions of its own, so that rule's two runs differ by their noise.
+@pytest.mark.parametrize(("kind", "directions", "band"), [(PerRowQRGE2, 4, 0.15), (SubspaceQRGE2, 1, 0.02)])
+def test_micro_batches_teach_as_well_as_whole_ones_in_one_subspace(kind, directions, band, tmp_path):
+    run = {"max_steps": 8, "num_perturbations": directions, "activations": "float"}
+    whole = trainer_for(tmp_path, estimator=kind(), **run)
+    state = copy.deepcopy(whole.choose_estimator().state_dict())
+    wanted = gain(whole)
+    parts = trainer_for(tmp_path, estimator=kind(), per_device_train_batch_size=4, gradient_accumulation_steps=4, **run)
+    parts.choose_estimator().adopt(state)
+    assert wanted > 0.01
+    assert gain(parts) == pytest.approx(wanted, rel=band)
 
 
 def test_a_pass_is_not_shared_with_a_loss_that_needs_more_of_it():

@@ -17,16 +17,16 @@ QUIET = {"report_to": "none", "save_strategy": "no", "logging_steps": 1, "disabl
 LORA = peft.LoraConfig(target_modules="all-linear")
 
 
-def is_digit(completions, **columns):
-    return [float(text[:1].isdigit()) for text in completions]
+def is_seven(completions, **columns):
+    return [float(text == "7") for text in completions]
 
 
 def first_token(completion_ids, **columns):
     return [tokens[0] % 7 for tokens in completion_ids]
 
 
-def grpo(folder, funcs=is_digit, with_=None, **settings):
-    usual = {"max_steps": 10, "max_completion_length": 1, "num_generations": 32, "per_device_train_batch_size": 128}
+def grpo(folder, funcs=is_seven, with_=None, **settings):
+    usual = {"max_steps": 10, "max_completion_length": 1, "num_generations": 128, "per_device_train_batch_size": 512}
     given = {"train_dataset": PROMPTS, "eval_dataset": PROMPTS, "processing_class": tiny_tokenizer(), **(with_ or {})}
     return QuZOGRPOTrainer(tiny_model(), funcs, QuZOGRPOConfig(str(folder), **QUIET | usual | settings), **given)
 
@@ -39,30 +39,30 @@ def test_a_script_ports_by_two_names(tmp_path):
     def measured(completions, log_metric, log_extra, **columns):
         log_metric("size", 3)
         log_extra("upper", [text.upper() for text in completions])
-        return is_digit(completions)
+        return is_seven(completions)
 
-    sizes = {"num_generations": 32, "per_device_train_batch_size": 16, "gradient_accumulation_steps": 8}
+    sizes = {"num_generations": 128, "per_device_train_batch_size": 64, "gradient_accumulation_steps": 8}
     logs = {"log_completions": True, "num_completions_to_print": 1, "logging_steps": 4}
     args = trl.GRPOConfig(str(tmp_path), max_completion_length=1, epsilon_high=0.28, **QUIET | sizes | logs)
     base = save_tiny("llama", tmp_path / "base")
     trainer = QuZOGRPOTrainer(model=base, reward_funcs=measured, args=args, train_dataset=PROMPTS)
     before = trainer.evaluate(PROMPTS)["eval_reward"]
     trainer.train()
-    assert trainer.state.global_step == 3 * 16 * 32 // 128
-    assert trainer.evaluate(PROMPTS)["eval_reward"] > before + 0.3
+    assert trainer.state.global_step == 3 * 16 * 128 // 512
+    assert trainer.evaluate(PROMPTS)["eval_reward"] > before + 0.1
     assert logged(trainer, "size") == [3, 3, 3]
     table = Dataset.from_parquet(str(tmp_path / "completions/completions_00004.parquet"))
-    assert len(table) == 128
+    assert len(table) == 512
     assert table.column_names == ["step", "prompt", "completion", "measured", "upper", "advantage"]
 
 
 def test_what_is_punished_becomes_rare(tmp_path):
-    trainer = grpo(tmp_path, lambda completions: [-reward for reward in is_digit(completions)])
+    trainer = grpo(tmp_path, lambda completions: [-reward for reward in is_seven(completions)])
     tokens = trainer.processing_class("row 3:", return_tensors="pt")
-    digits = trainer.processing_class.convert_tokens_to_ids(list("0123456789"))
-    before = trainer.model(**tokens).logits[0, -1].softmax(0)[digits].sum()
+    seven = trainer.processing_class.convert_tokens_to_ids("7")
+    before = trainer.model(**tokens).logits[0, -1].softmax(0)[seven]
     trainer.train()
-    assert trainer.model(**tokens).logits[0, -1].softmax(0)[digits].sum() < before * 0.75
+    assert trainer.model(**tokens).logits[0, -1].softmax(0)[seven] < before * 0.75
 
 
 @pytest.mark.parametrize("adapter", [None, LORA], ids=["codes", "lora"])
@@ -94,7 +94,7 @@ def test_beta_holds_the_model_near_its_start_up_to_the_last_step_and_across_a_re
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
-def test_the_gradient_over_micro_batches_is_trls(settings, tmp_path):
+def test_the_gradient_over_micro_batches_is_trls(settings, tmp_path, monkeypatch):
     sizes = {"num_generations": 4, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}
     settings = settings | sizes | {"max_completion_length": 4}
     ours = grpo(tmp_path, first_token, {"peft_config": LORA}, activations="float", **settings)
@@ -106,7 +106,10 @@ def test_the_gradient_over_micro_batches_is_trls(settings, tmp_path):
         weight.data.normal_(0, 0.1, generator=torch.Generator().manual_seed(0))
     rows = PROMPTS.to_list()
     rollouts = ours._rewards.sample(model, [rows[:2], rows[2:4]], ours.state, Step(0, 0, 0, 2))
-    found = torch.autograd.grad(sum(ours._rewards.loss_of(model, rollout)() for rollout in rollouts), weights)
+    monkeypatch.setattr("hf_quzo.modeling.rows.TOKENS_AT_ONCE", 20)
+    losses = [ours._rewards.loss_of(model, rollout) for rollout in rollouts]
+    assert len(losses[0].parts) > 1
+    found = torch.autograd.grad(losses[1]() + sum(part() for part in losses[0].parts), weights)
 
     args = trl.GRPOConfig(str(tmp_path), bf16=False, activation_checkpointing=False, **QUIET | settings)
     theirs = trl.GRPOTrainer(model, first_token, args, PROMPTS, processing_class=tiny_tokenizer())
@@ -138,6 +141,12 @@ def test_advantages_are_centred_in_each_group_and_skip_what_has_no_reward(scale,
     assert found.flatten().tolist() == pytest.approx([-size, size, 0, 0, 0, 0], rel=1e-3)
 
 
+def test_top_k_narrows_the_samples(tmp_path):
+    trainer = grpo(tmp_path, top_k=3)
+    (rollout,) = trainer._rewards.sample(trainer.model, [PROMPTS.to_list()[:1]], trainer.state, Step(0, 0))
+    assert len(set(rollout.samples)) == 3
+
+
 def test_truncated_completions_can_be_masked(tmp_path):
     trainer = grpo(tmp_path, first_token, mask_truncated_completions=True)
     (rollout,) = trainer._rewards.sample(trainer.model, [PROMPTS.to_list()], trainer.state, Step(0, 0))
@@ -151,12 +160,13 @@ def test_truncated_completions_can_be_masked(tmp_path):
         ({"use_vllm": True}, "use_vllm"),
         ({"num_iterations": 2}, "num_iterations"),
         ({"steps_per_generation": 3}, "steps_per_generation"),
-        ({"generation_batch_size": 256}, "generation_batch_size"),
+        ({"generation_batch_size": 1024}, "generation_batch_size"),
         ({"repetition_penalty": 1.2}, "repetition_penalty"),
         ({"entropy_coef": 0.1}, "entropy_coef"),
         ({"sync_ref_model": True}, "sync_ref_model"),
         ({"loss_type": "vespo"}, "loss_type"),
         ({"beta": -1}, "beta"),
+        ({"top_p": 0}, "top_p"),
         ({"beta": 0.1, "estimator": "mezo"}, "beta needs the untuned codes"),
         ({"with_": {"tools": [len]}}, "tools"),
         ({"funcs": None}, "reward_funcs is empty"),

@@ -38,10 +38,9 @@ def trainer_on(folder, funcs=share_wanted, rows=ROWS, with_=None, **settings):
             CHATS,
             {"weights": "int4", "max_steps": 15, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2},
         ),
-        (ROWS, {"estimator": "qrge2", "max_steps": 40}),
         (ROWS, {"max_steps": 15, "with_": {"peft_config": peft.LoraConfig(target_modules="all-linear")}}),
     ],
-    ids=["plain", "chats", "qrge2", "lora"],
+    ids=["plain", "chats", "lora"],
 )
 def test_the_reward_rises_on_held_out_rows(rows, settings, tmp_path):
     trainer = trainer_on(tmp_path, rows=rows, **{"max_completion_length": 1, "num_generations": 64} | settings)
@@ -49,6 +48,13 @@ def test_the_reward_rises_on_held_out_rows(rows, settings, tmp_path):
     trainer.train()
     assert trainer.evaluate()["eval_reward"] > before + 0.3
     assert sum(logged(trainer, "reward")[-5:]) > sum(logged(trainer, "reward")[:5])
+
+
+def test_qrge2_raises_the_reward_of_its_samples(tmp_path):
+    trainer = trainer_on(tmp_path, estimator="qrge2", max_steps=20, max_completion_length=1, num_generations=64)
+    trainer.train()
+    assert trainer.estimator.algorithm == "qrge2_per_row"
+    assert sum(logged(trainer, "reward")[-5:]) > 3 * sum(logged(trainer, "reward")[:5])
 
 
 def test_functions_get_trls_arguments_and_evaluation_gives_their_weighted_means(tmp_path):

@@ -62,6 +62,18 @@ def test_token_counts_and_metrics_are_those_of_trl_itself(estimator, base, tmp_p
         assert logged(ours, name) == pytest.approx(logged(theirs, name), rel=1e-3)
 
 
+def test_a_batch_that_is_run_in_parts_has_the_same_loss_and_tokens(base, tmp_path, monkeypatch):
+    whole, split = (sft(base, tmp_path, max_steps=2, learning_rate=0, activations="float") for _ in range(2))
+    whole.train()
+    monkeypatch.setattr("hf_quzo.modeling.rows.TOKENS_AT_ONCE", 50)
+    sizes = []
+    split.model.register_forward_hook(lambda _model, _inputs, output: sizes.append(len(output.get("log_probs", ()))))
+    split.train()
+    assert 0 < max(sizes) < 16
+    for name in ("loss", "num_tokens"):
+        assert logged(split, name) == pytest.approx(logged(whole, name), rel=1e-4)
+
+
 def test_sft_with_lora_resumes_with_its_token_count(base, tmp_path):
     settings = {"save_strategy": "steps", "save_steps": 5, "peft_config": peft.LoraConfig(target_modules="all-linear")}
     unbroken, again = sft(base, tmp_path / "a", **settings), sft(base, tmp_path / "b", **settings)

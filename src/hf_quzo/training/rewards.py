@@ -7,6 +7,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -17,9 +18,11 @@ from transformers import TrainerState
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import BatchLoss, Step
 from hf_quzo.modeling.log_probs import end_tokens
+from hf_quzo.tasks.scorers.chats import ChatEncoder
+from hf_quzo.tasks.scorers.plain_text import TextTokenizer
 from hf_quzo.training import replicas
 from hf_quzo.training.config import QuZOConfig
-from hf_quzo.training.grpo import Completed, GRPOSettings, PolicyLoss, advantages_of, spread, token_weights
+from hf_quzo.training.grpo import Completed, GRPOSettings, advantages_of, policy_loss, spread, token_weights
 from hf_quzo.training.reference import Reference
 from hf_quzo.training.reward_funcs import RewardFunc, RewardFuncs
 from hf_quzo.training.sampling import Tokens, complete, prompt_tokens
@@ -104,7 +107,8 @@ class Rewards:
         settings = self.settings
         rollouts = []
         for shard, rows in enumerate(batches, step.shard):
-            sampling = {"temperature": settings.temperature, "stream": step.stream("completions", shard)}
+            sampling = {name: getattr(settings, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+            sampling["stream"] = step.stream("completions", shard)
             rollouts.append(self._rollout(model, rows, state, settings.num_generations, self._log_metric, **sampling))
         own = [(self.funcs.total(rollout.scores), int(self._counted_lengths(rollout).sum())) for rollout in rollouts]
         everyones = [part for parts in replicas.from_each(own) for part in parts]
@@ -120,8 +124,7 @@ class Rewards:
 
     def loss_of(self, model: Any, rollout: Rollout) -> BatchLoss:
         terms = (rollout.samples, rollout.advantages, rollout.weights)
-        loss = PolicyLoss(model.eval(), *terms, self.settings, self.reference, self._figures["kl"].append)
-        return loss.as_batch_loss()
+        return policy_loss(model.eval(), *terms, self.settings, self.reference, self._figures["kl"].append)
 
     def encode(self, row: Mapping[str, Any]) -> Tokens:
         return prompt_tokens(self.tokenizer, row, **self.settings.chat_template_kwargs)
@@ -133,7 +136,10 @@ class Rewards:
             raise QuZOError(f"reward_funcs need a causal language model, which {type(model).__name__} is not.")
         prompts = list(map(self.encode, rows))
         length = self.settings.max_completion_length
-        completions = complete(model.eval(), self.tokenizer, prompts, length, copies, **sampling)
+        ends = end_tokens(model, self.tokenizer)
+        if not isinstance(rows[0]["prompt"], str):
+            ends |= self._turn_ends
+        completions = complete(model.eval(), self.tokenizer, prompts, length, copies, ends=ends, **sampling)
         texts = self.tokenizer.batch_decode(completions, skip_special_tokens=True)
         repeated = [row for row in rows for _ in range(copies)]
         extras: dict[str, list[Any]] = {}
@@ -146,9 +152,13 @@ class Rewards:
             log_extra=extras.__setitem__,
         )
         samples = [(tuple(prompts[index // copies]), tuple(tokens)) for index, tokens in enumerate(completions)]
-        ends = end_tokens(model, self.tokenizer)
         is_whole = torch.tensor([tokens[-1] in ends for tokens in completions])
         return Rollout(repeated, samples, texts, scores, is_whole, extras)
+
+    @cached_property
+    def _turn_ends(self) -> set[int]:
+        """A chat template may close a reply with a token that the model's config does not name."""
+        return set(ChatEncoder(TextTokenizer(self.tokenizer), []).end_ids)
 
     def _counted_lengths(self, rollout: Rollout) -> Tensor:
         if self.settings.mask_truncated_completions:

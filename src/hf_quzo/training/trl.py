@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrai
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import Estimator
-from hf_quzo.estimators.base import BatchLoss
+from hf_quzo.estimators.base import BatchLoss, Loss
 from hf_quzo.modeling.gguf import gguf_source
+from hf_quzo.modeling.rows import right_padded_rows, row_groups
 from hf_quzo.modeling.structure import has_adapter, without_peft
 from hf_quzo.tasks.scorers.encoding import context_length
 from hf_quzo.training.config import QuZOConfig
@@ -103,9 +105,9 @@ class _TRLTrainer(QuZOTrainer):
         if type(self).compute_loss in _STOCK_LOSSES:
             self._check_learning_rate()
 
-    def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any, parts: int) -> BatchLoss:
+    def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any, shards: int) -> BatchLoss:
         """TRL counts tokens and logs metrics at every call of the loss. Only a micro-batch's last call is kept."""
-        loss = super()._loss_on(model, inputs, count, parts)
+        loss = super()._loss_on(model, inputs, count, shards)
         rewind = self._rewinder()
 
         def counted_once() -> Tensor:
@@ -123,7 +125,7 @@ class _TRLTrainer(QuZOTrainer):
             return log_probs.sum(1) * (value / log_probs.sum().clamp(max=-1e-20)).detach()
 
         is_likelihood = isinstance(self, SFTTrainer) and getattr(self.args, "loss_type", "").endswith("nll")
-        return BatchLoss(counted_once, loss.scored, by_row if is_likelihood else None)
+        return BatchLoss(counted_once, loss.scored, by_row if is_likelihood else None, parts=loss.parts)
 
     def choose_estimator(self) -> Estimator:
         rewind = self._rewinder()
@@ -209,6 +211,22 @@ class QuZOSFTTrainer(SFTTrainer, _TRLTrainer):
         self._model_config = arguments["model"].config
         super().__init__(**arguments)
         self._use_own_head()
+
+    def _partial_losses(self, model: nn.Module, inputs: dict[str, Any], count: Any) -> list[Loss]:
+        """In one process only, since TRL gathers its metrics from all of them at every call."""
+        is_sum = count is not None and self._scored_positions(inputs) is not None and not self.aux_loss_enabled
+        has_plain_rows = inputs.keys() == {"input_ids", "attention_mask", "labels"}
+        rows = right_padded_rows(inputs) if is_sum and has_plain_rows and self.args.world_size == 1 else None
+        groups = row_groups(rows, model) if rows else []
+        if rows is None or len(groups) < 2:
+            return []
+
+        def loss_on(group: list[int]) -> Tensor:
+            length = max(len(rows[index]) for index in group)
+            part = {name: values[group, :length] for name, values in inputs.items()}
+            return self.compute_loss(model, part, num_items_in_batch=count)
+
+        return [partial(loss_on, group) for group in groups]
 
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str

@@ -28,13 +28,14 @@ _WITHOUT_EFFECT = {
     *("epsilon", "epsilon_high", "delta", "importance_sampling_level", "sapo_temperature_neg", "sapo_temperature_pos"),
     *("disable_dropout", "cast_lm_head_to_fp32", "pad_to_multiple_of", "ds3_gather_for_generation", "log_multimodal"),
 }
-_WHOLE_DISTRIBUTION = "completions are sampled from the model's whole distribution, at `temperature`"
+_SAMPLING = "sampling follows temperature, top_k, top_p and min_p alone"
 _REASONS = {
     "use_vllm": "the quantized model samples for itself",
     "num_iterations": "each sample serves one step",
     "num_generations_eval": "evaluation decodes greedily",
     "sync_ref_model": "the reference is the untuned codes, which cannot be averaged",
-    **dict.fromkeys(("top_p", "top_k", "min_p", "repetition_penalty", "generation_kwargs"), _WHOLE_DISTRIBUTION),
+    "repetition_penalty": _SAMPLING,
+    "generation_kwargs": _SAMPLING,
 }
 _ARGUMENTS = ("model", "reward_funcs", "args", "train_dataset", "eval_dataset", "processing_class", "callbacks")
 

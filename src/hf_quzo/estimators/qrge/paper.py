@@ -5,14 +5,15 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from hf_quzo.estimators.base import ESTIMATORS, Estimator, Loss, Measured, Settings, Step, register
 from hf_quzo.estimators.qrge.directions import low_bit_normal
-from hf_quzo.estimators.targets import Dense, Target
+from hf_quzo.estimators.qrge.residuals import ResidualTarget
+from hf_quzo.estimators.targets import CodesTarget, Dense, Target
 from hf_quzo.quant.randomness import Stream
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Slopes(Measured):
 class SlopeState:
     mean_square: float | None = None  # the running mean of μ², from the first slope on
     flat_steps: int = 0  # in a row, in which no perturbation changed the loss
+    residuals: dict[str, Tensor] | None = None  # of each layer, where rounding errors are carried forward
 
 
 class DirectionEstimator(Estimator):
@@ -42,6 +44,8 @@ class DirectionEstimator(Estimator):
 
     Args:
         normalized: Divide μ by its running RMS, which makes η the size of a step. If not, η is the paper's.
+        error_feedback: With `pending_rank=0` on a grid coarser than int8, carry each step's rounding error to the
+            next, at a byte a weight. Unset, it follows `normalized`, so `normalized=False` is the paper's rule exactly.
 
     Attributes:
         rule_state: What the rule carries from step to step. `state` stays a dict, for a subclass's own use.
@@ -55,10 +59,12 @@ class DirectionEstimator(Estimator):
     """
 
     normalized = True
+    error_feedback = True
     state_class: type[SlopeState] = SlopeState
 
-    def __init__(self, normalized: bool = True) -> None:
+    def __init__(self, normalized: bool = True, error_feedback: bool | None = None) -> None:
         self.normalized = normalized
+        self.error_feedback = normalized if error_feedback is None else error_feedback
         if not normalized:
             self.learning_rate = PAPERS_RATE
 
@@ -67,6 +73,20 @@ class DirectionEstimator(Estimator):
         self.epsilon = settings.perturbation_scale or RELATIVE_PERTURBATION * self.weight_size
         self.queries = settings.num_perturbations or 1
         self.rule_state = self.state_class()
+        if self.error_feedback and any(map(_is_coarse, self.targets)):
+            self.rule_state.residuals = {}
+        self._round_as_the_state_says()
+
+    def _round_as_the_state_says(self) -> None:
+        """A resumed run goes on rounding as it began."""
+        residuals = self.rule_state.residuals
+        targets = []
+        for target in self.targets:
+            if _is_coarse(target):
+                plain = CodesTarget(target.name, target.module)
+                target = plain if residuals is None else ResidualTarget(plain, residuals)
+            targets.append(target)
+        self.targets = targets
 
     def state_dict(self) -> dict[str, Any]:
         known = {name: value for name, value in vars(self.rule_state).items() if value is not None}
@@ -76,6 +96,7 @@ class DirectionEstimator(Estimator):
         names = {field.name for field in fields(self.state_class)}
         self.rule_state = self.state_class(**{name: value for name, value in state.items() if name in names})
         self.state = {name: value for name, value in state.items() if name not in names}
+        self._round_as_the_state_says()
 
     @abstractmethod
     def direction(self, stream: Stream, shape: tuple[int, ...], for_update: bool) -> Dense:
@@ -157,6 +178,10 @@ class DirectionEstimator(Estimator):
         return max(state.mean_square, square / 4) ** 0.5
 
 
+def _is_coarse(target: Target) -> TypeGuard[CodesTarget]:
+    return isinstance(target, CodesTarget) and target.module.grid.coarse
+
+
 class QRGE2(DirectionEstimator):
     """u₁ and u₂ are independent low-bit roundings of one Gaussian, so E[u₁·u₂ᵀ] = I and the estimate is unbiased.
 
@@ -164,6 +189,8 @@ class QRGE2(DirectionEstimator):
 
     Args:
         normalized: Divide μ by its running RMS, which makes η the size of a step. If not, η is the paper's.
+        error_feedback: With `pending_rank=0` on a grid coarser than int8, carry each step's rounding error to the
+            next, at a byte a weight. Unset, it follows `normalized`, so `normalized=False` is the paper's rule exactly.
 
     Example:
         ```python
@@ -194,6 +221,7 @@ class QRGE1(DirectionEstimator):
 
     Args:
         normalized: As in `QRGE2`.
+        error_feedback: Likewise.
 
     Example:
         ```python
@@ -211,6 +239,7 @@ class MeZO(DirectionEstimator):
 
     Args:
         normalized: As in `QRGE2`.
+        error_feedback: Likewise.
 
     Example:
         ```python
