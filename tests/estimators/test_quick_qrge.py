@@ -8,7 +8,7 @@ from runs import gain, logged, rows, same, trained, trainer_for
 from tiny import tiny_batch, tiny_model
 
 from hf_quzo import load_model, quantize
-from hf_quzo.estimators import QRGE2, QuickQRGE2, Settings, Step, Unsupported
+from hf_quzo.estimators import QRGE2, Dense, QuickQRGE2, Settings, Step, Unsupported
 from hf_quzo.estimators.base import BatchLoss
 from hf_quzo.estimators.qrge.block_cache import FrozenBlockCache, can_cache
 from hf_quzo.estimators.qrge.per_row import PerRowQRGE2
@@ -118,17 +118,26 @@ def test_no_graph_is_built_in_the_blocks(by_row):
     assert not any(in_graph)
 
 
-# Each row has directions of its own, so that rule's two runs differ by their noise.
-@pytest.mark.parametrize(("kind", "directions", "band"), [(PerRowQRGE2, 4, 0.15), (SubspaceQRGE2, 1, 0.02)])
-def test_micro_batches_teach_as_well_as_whole_ones_in_one_subspace(kind, directions, band, tmp_path):
-    run = {"max_steps": 8, "num_perturbations": directions, "activations": "float"}
+class WithoutNoise(PerRowQRGE2):
+    """A row's directions depend on its micro-batch, so only the control variate can be the same in two runs."""
+
+    def direction(self, stream, shape, for_update):
+        return Dense(torch.zeros(shape))
+
+    def _control_weights(self):
+        return torch.ones(len(self.targets))
+
+
+@pytest.mark.parametrize("kind", [WithoutNoise, SubspaceQRGE2])
+def test_micro_batches_teach_as_well_as_whole_ones_in_one_subspace(kind, tmp_path):
+    run = {"max_steps": 8, "activations": "float"}
     whole = trainer_for(tmp_path, estimator=kind(), **run)
     state = copy.deepcopy(whole.choose_estimator().state_dict())
     wanted = gain(whole)
     parts = trainer_for(tmp_path, estimator=kind(), per_device_train_batch_size=4, gradient_accumulation_steps=4, **run)
     parts.choose_estimator().adopt(state)
     assert wanted > 0.01
-    assert gain(parts) == pytest.approx(wanted, rel=band)
+    assert gain(parts) == pytest.approx(wanted, rel=0.02)
 
 
 def test_a_pass_is_not_shared_with_a_loss_that_needs_more_of_it():
@@ -236,7 +245,7 @@ def test_a_stored_checkpoint_resumes(version, tmp_path, monkeypatch):
     begin_step = QuZOOptimizer.begin_step
 
     def note_state(optimizer, *arguments):
-        states.append(dict(vars(optimizer.estimator.rule.rule_state)))
+        states.append(optimizer.estimator.state_dict())
         begin_step(optimizer, *arguments)
 
     monkeypatch.setattr(QuZOOptimizer, "begin_step", note_state)
