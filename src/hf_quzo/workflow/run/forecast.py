@@ -19,6 +19,7 @@ from hf_quzo.workflow.run.work import Work
 _ROW_TOKENS = 32
 _TIMED_ROWS = (4, 16)
 _LONG_ENOUGH = 0.5  # seconds
+_REPORTING = 3.0  # seconds for the metrics' libraries and the plot, whatever the model
 _TRIAL_STEPS = 6
 # What makes a trial leave no trace, whatever the real run does.
 _TRIAL = {
@@ -71,7 +72,7 @@ class Forecast:
 
     def seconds(self, steps: int) -> float:
         """Of the whole run, once its libraries are loaded."""
-        return self.train_seconds(steps) + self.pace * self.work.around(steps)
+        return self.train_seconds(steps) + self.pace * self.work.around(steps) + _REPORTING
 
     def steps_within(self, seconds: float, most: int) -> int:
         """At least one."""

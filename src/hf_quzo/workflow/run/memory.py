@@ -20,7 +20,7 @@ from hf_quzo.quant.grids import grid_named
 if TYPE_CHECKING:
     from hf_quzo.workflow.run.job import Job
 
-WORKING_MEMORY = 200 * 2**20  # plotting, metrics, loading and what the allocator holds back
+WORKING_MEMORY = 150 * 2**20  # plotting, metrics, loading and what the allocator holds back
 _STATE_A_FEATURE = 1_000  # bytes for each input and output of a tuned layer: factors, moments and the whitening
 
 

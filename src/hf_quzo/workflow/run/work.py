@@ -10,30 +10,34 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from hf_quzo.estimators import ProbeConfig
+from hf_quzo.estimators.probe.estimator import STEPS_BETWEEN_COPIES
+from hf_quzo.estimators.probe.jacobians import KNOWN_AFTER
 from hf_quzo.modeling.structure import block_layers
 from hf_quzo.tasks import Preference
 from hf_quzo.tasks.cells import shared_length
 from hf_quzo.tasks.scorers import Encoded
 from hf_quzo.tasks.scorers.completions import CompletionScorer
 from hf_quzo.training.anchors.divergence import MOST_ROWS, ROWS_A_STEP
+from hf_quzo.training.anchors.ordinary import REPLY_TOKENS as ANCHOR_TOKENS
 from hf_quzo.workflow.run.forgetting import REPLY_TOKENS
+from hf_quzo.workflow.run.ordinary_prompts import PROMPTS
 
 if TYPE_CHECKING:
     from hf_quzo.workflow.run.job import Job
 
 _SAMPLE = 200  # rows
 _ATTENTION = 3.0  # one of its products, over one of a quantized layer's
-_HEAD = 2.0  # likewise for the output layer's, with the softmax
+_HEAD = 1.2  # likewise for the output layer's, with the softmax
 _SECOND_PASS = 1.5  # through a tuned block, with its gradients
-_UPDATE = 150.0
+_UPDATE = 70.0
+_COPIES = 120.0  # in each step until the Jacobians are known, and then in a few
 _WHITENING = 400.0  # at steps 0, 1, 2, 4, 8 and so on
-_ROUNDING = 1_500.0
+_ROUNDING = 800.0
 _WEIGHT_SPACE_STEP = 2.0  # for each token
-_WRITING_CALL = 30.0  # whatever the number of rows
+_WRITING_CALL = 25.0  # whatever the number of rows
 _CALIBRATION = 12.0  # for each of the model's features
-_LOADING = 1_500.0  # saving and reading back, with the checkpoints
-_SHORT_PROMPT = 20  # tokens of an ordinary prompt or an anchor's, after the template's shared start
-_ORDINARY_PROMPTS = 32
+_LOADING = 2_000.0  # with saving, reading back, the checkpoints and the general text
+_SHORT_PROMPT = 15  # tokens of an ordinary prompt or an anchor's, after the template's shared start
 _LOOKS = 4  # at the held-out rows in mid-run
 
 
@@ -72,6 +76,7 @@ class Work:
         self._epoch = math.ceil(job.row_count / self._rows_per_step)
         self._takes_parts = job.takes_parts
         self._depth = ProbeConfig.preset("text" if job.scorer.encoder.family == "causal" else "encoder").depth
+        self._width = job.skeleton.get_input_embeddings().weight.shape[1]
         self._body, self._head = self._mean_row(job.train_rows, self._rows_per_step)
 
     def of_step(self, index: int) -> float:
@@ -81,8 +86,14 @@ class Work:
             return _WEIGHT_SPACE_STEP * (body + head) + _UPDATE
         first_pass = 1 if index < self._epoch else self._depth  # the frozen blocks' states are kept
         work = body * (first_pass + _SECOND_PASS * self._depth) + 2 * head + _UPDATE
+        config = ProbeConfig()
+        if (
+            index * config.copies * config.sampled_tokens < KNOWN_AFTER * self._width
+            or not index % STEPS_BETWEEN_COPIES
+        ):
+            work += _COPIES
         if self._is_held:
-            tokens = ROWS_A_STEP * (_SHORT_PROMPT + REPLY_TOKENS)
+            tokens = ROWS_A_STEP * (_SHORT_PROMPT + ANCHOR_TOKENS)
             work += tokens * ((1 + _SECOND_PASS) * self._depth + self._model.head)
         return work + _WHITENING if index & (index - 1) == 0 else work
 
@@ -102,17 +113,17 @@ class Work:
         if isinstance(job.data.task, Preference):  # the untuned model's side
             work += min(steps * self._rows_per_step, job.row_count) * (self._body + self._head)
         if job.calibrates:
-            work += _CALIBRATION * job.skeleton.get_input_embeddings().weight.shape[1]
+            work += _CALIBRATION * self._width
         if job.is_watched:
-            work += self._of_replies(3 * _ORDINARY_PROMPTS)
+            work += self._of_replies(2 * len(PROMPTS), REPLY_TOKENS)
         if self._is_held:
-            work += self._of_replies(1.5 * min(MOST_ROWS, steps * ROWS_A_STEP))
+            work += self._of_replies(1.5 * min(MOST_ROWS, steps * ROWS_A_STEP), ANCHOR_TOKENS)
         return work
 
-    def _of_replies(self, count: float) -> float:
+    def _of_replies(self, count: float, tokens: int) -> float:
         """To short prompts: written, and then read once."""
-        reading = count * (2 * _SHORT_PROMPT + REPLY_TOKENS * (1 + self._model.head))
-        return reading + self._model.writing(math.ceil(count), _ORDINARY_PROMPTS, REPLY_TOKENS)
+        reading = count * (2 * _SHORT_PROMPT + tokens * (1 + self._model.head))
+        return reading + self._model.writing(math.ceil(count), len(PROMPTS), tokens)
 
     def _mean_row(self, rows: list[Encoded], rows_at_once: int) -> tuple[float, float]:
         """The passes through the blocks and through the head. A start that all rows share is computed once a batch."""
