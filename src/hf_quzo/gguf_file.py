@@ -35,8 +35,25 @@ class Stored:
     size: int
 
     def read(self) -> np.ndarray:
-        """Its bytes, with a row for each of its rows. They are read, since mapped pages would stay resident."""
+        """Its bytes, with a row for each of its rows."""
         return np.fromfile(self.path, np.uint8, self.size, offset=self.start).reshape(math.prod(self.shape[:-1]), -1)
+
+
+class MappedFiles:
+    """Tensors that stay in their files. Writing to one copies the pages that it touches, and the file never changes.
+
+    Each file is mapped once, since a mapping holds it open and a Mac lets a process open few.
+    """
+
+    def __init__(self) -> None:
+        self._files: dict[Path, np.ndarray] = {}
+
+    def view(self, tensor: Stored) -> np.ndarray:
+        """As `Stored.read`."""
+        if tensor.path not in self._files:
+            self._files[tensor.path] = np.memmap(tensor.path, np.uint8, mode="c")
+        data = self._files[tensor.path][tensor.start : tensor.start + tensor.size]
+        return data.reshape(math.prod(tensor.shape[:-1]), -1)
 
 
 class GGUFFile:

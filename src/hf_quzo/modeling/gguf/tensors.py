@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.gguf_file import GGUFFile
+from hf_quzo.gguf_file import GGUFFile, MappedFiles
 from hf_quzo.modeling.gguf.skeleton import Skeleton
 from hf_quzo.modeling.gguf.source import GGUFSource, restore_pending
 from hf_quzo.modeling.gguf.values import read_blocks, read_floats
@@ -35,11 +35,12 @@ def load_gguf(
     model = skeleton.model
     _check_tunable(skeleton)
     vocabulary = Vocabulary(skeleton.metadata.all, model.config.vocab_size)
+    files = MappedFiles()
     # Biases go first, since a quantized layer takes over its float one's.
     for key in sorted(skeleton.places, key=lambda key: not key.endswith(".bias")):
-        _place(skeleton, key)
+        _place(skeleton, files, key)
     for name, keys in skeleton.experts.items():
-        _place_experts(skeleton, name, keys)
+        _place_experts(skeleton, files, name, keys)
     _finish(skeleton)
     model.to(getattr(torch, dtype, None) if isinstance(dtype, str) else dtype)
     body: Any = body_of(model)
@@ -65,7 +66,7 @@ def _check_tunable(skeleton: Skeleton) -> None:
         logger.warning("%.0f%% of the layers' weights (%s) cannot be tuned in place.", 100 * (1 - share), frozen)
 
 
-def _place(skeleton: Skeleton, key: str) -> None:
+def _place(skeleton: Skeleton, files: MappedFiles, key: str) -> None:
     owner, _, leaf = skeleton.places[key].rpartition(".")
     module = skeleton.model.get_submodule(owner)
     stored = skeleton.tensors[key]
@@ -75,7 +76,7 @@ def _place(skeleton: Skeleton, key: str) -> None:
         values = skeleton.map.values_for_model(key, read_floats(stored)).view(empty.shape)
         setattr(module, leaf, nn.Parameter(values) if isinstance(empty, nn.Parameter) else values)
         return
-    codes = read_blocks(stored, skeleton.map.row_order(key, stored.shape[0]))
+    codes = read_blocks(stored, skeleton.map.row_order(key, stored.shape[0]), files)
     layer: nn.Module
     if isinstance(module, nn.Embedding):
         layer = QuantEmbedding(codes, module)
@@ -86,9 +87,9 @@ def _place(skeleton: Skeleton, key: str) -> None:
     replace_module(skeleton.model, owner, layer)
 
 
-def _place_experts(skeleton: Skeleton, name: str, keys: dict[str, str]) -> None:
+def _place_experts(skeleton: Skeleton, files: MappedFiles, name: str, keys: dict[str, str]) -> None:
     def table(part: str) -> QuantTable:
-        return QuantTable(read_blocks(skeleton.tensors[keys[f"{part}_exps.weight"]]), torch.float32)
+        return QuantTable(read_blocks(skeleton.tensors[keys[f"{part}_exps.weight"]], None, files), torch.float32)
 
     old = skeleton.model.get_submodule(name)
     experts: QuantExperts

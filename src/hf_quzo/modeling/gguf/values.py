@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.gguf_file import Stored
+from hf_quzo.gguf_file import MappedFiles, Stored
 from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS, Blocks
 from hf_quzo.quant.layouts.frozen import frozen_grids, stored_blocks
 
@@ -16,10 +16,10 @@ def check_readable(stored: Stored) -> None:
         raise QuZOError(f"{stored.path} has a tensor of the type {stored.type.name}, which cannot be read.")
 
 
-def read_blocks(stored: Stored, row_order: Tensor | None = None) -> Blocks:
-    """As a matrix, with all dimensions but the last taken for its rows."""
+def read_blocks(stored: Stored, row_order: Tensor | None = None, files: MappedFiles | None = None) -> Blocks:
+    """As a matrix, with all dimensions but the last taken for its rows. Given `files`, it is copied only to reorder."""
     check_readable(stored)
-    data = torch.from_numpy(stored.read())
+    data = torch.from_numpy(stored.read() if files is None or row_order is not None else files.view(stored))
     shape = (math.prod(stored.shape[:-1]), stored.shape[-1])
     return stored_blocks(stored.type.name, shape, data if row_order is None else data[row_order])
 

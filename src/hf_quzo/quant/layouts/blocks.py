@@ -65,7 +65,7 @@ class Blocks(Layout):
 
     def floats(self, rows: slice) -> Iterator[Tensor]:
         """The numbers among the bytes, all of which are finite in a sound file."""
-        yield from (part for part in self._scales(rows) if part is not None)
+        yield from (self._blocks(rows)[:, start : start + 2].view(torch.float16) for start in self.format.halves)
 
     def set_scales(self, rows: slice, scale: Tensor, shift: Tensor | None) -> None:
         """For Q8_0 and Q4_1. Both are rounded to half precision."""
