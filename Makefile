@@ -14,7 +14,7 @@ OLDEST := $(shell sed -nE 's/^    "(transformers|accelerate|peft|trl|datasets)>=
 CHAT_FILE := out/SmolLM2-135M-Instruct-Q8_0/model.gguf
 QUICK := tests/quant tests/estimators tests/test_stored_formats.py $(addprefix tests/training/test_,trainer.py checkpoints.py trl.py)
 
-.PHONY: llama-cpp ollama install demo demo-chat test test-oldest gpu-check lint docs
+.PHONY: llama-cpp ollama install demo demo-chat test test-oldest triton-check windows-wheel gpu-check lint docs
 
 install: $(READY)
 
@@ -62,6 +62,15 @@ test-oldest: $(READY)
 	rm -rf $(VENV)/oldest
 	$(PIP) --no-deps --target $(VENV)/oldest $(OLDEST)
 	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/python -m pytest -q -n 2 $(QUICK)
+
+# The GPU's kernels, in Triton's interpreter. Triton stays out of the environment, where torch would import it.
+triton-check: $(READY)
+	test -d $(VENV)/triton || $(PIP) --no-deps --target $(VENV)/triton triton
+	TRITON_INTERPRET=1 PYTHONPATH=$(abspath $(VENV))/triton $(BIN)/python -m pytest -q tests/quant/test_kernels.py -k triton
+
+# It needs MinGW-w64.
+windows-wheel: $(READY)
+	_PYTHON_HOST_PLATFORM=win-amd64 $(BIN)/python -m build --wheel
 
 gpu-check: export HF_HUB_OFFLINE = 1
 gpu-check: $(READY)

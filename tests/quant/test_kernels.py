@@ -9,8 +9,11 @@ from hf_quzo import QuZOError, quantize
 from hf_quzo.quant import matmul, quantized_layers
 from hf_quzo.quant.grids import GRIDS
 from hf_quzo.quant.kernels import cpu, select
+from hf_quzo.quant.layouts import blocks
 from hf_quzo.quant.layouts.blocks import BLOCK_GRIDS
 from hf_quzo.quant.layouts.quanto import Codes, kernel_for
+from hf_quzo.quant.linear import QuantLinear
+from hf_quzo.quant.pending import round_pending
 from hf_quzo.quant.randomness import Stream
 
 
@@ -74,14 +77,49 @@ def test_factors_are_added_in_float(variant, rank, transposed):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ, reason="needs a GPU")
-@pytest.mark.parametrize("grid", ["int8", "int4", "int2"])
+@pytest.mark.parametrize("grid", ["int8", "int4", "int2", *BLOCK_GRIDS])
 def test_the_triton_kernel_is_exact(grid):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     pytest.importorskip("triton")
-    codes = Codes.from_float(Stream("w").normal((71, 192)).to(device), GRIDS[grid])
-    x = Stream("x").normal((67, 192)).to(device)
+    codes = some_codes(grid, (71, 512))
+    x = Stream("x").normal((67, 512))
     expected = matmul.round_activations(x) @ codes.dequantize().T
-    torch.testing.assert_close(select._triton_product(x, codes, None), expected, atol=2e-3, rtol=1e-4)
+    found = select._triton_product(x.to(device), QuantLinear(codes, None).to(device).matrix, None)
+    torch.testing.assert_close(found.cpu(), expected, atol=1e-5 * expected.abs().max(), rtol=0)
+
+
+@pytest.mark.parametrize("name", BLOCK_GRIDS)
+def test_the_matrix_that_a_gpus_kernel_is_tried_on_lets_a_right_one_pass(name):
+    weight, x = select._test_case(torch.device("cpu"))
+    codes = blocks._any_blocks(weight, BLOCK_GRIDS[name])
+    expected = matmul.round_activations(x).double() @ codes.dequantize().double().T
+    assert select._is_exact(matmul.int8_product, x, codes, expected.float())
+    assert not select._is_exact(matmul.float_product, x + 1, codes, expected.float())
+
+
+@pytest.mark.skipif(not cpu.variants(), reason="needs the kernels")
+@pytest.mark.parametrize(("seconds_there", "outruns"), [(2, True), (0.5, False)])
+def test_the_cpu_is_preferred_unless_the_other_device_is_quicker(seconds_there, outruns, monkeypatch):
+    assert random_blocks("Q4_K").kernel is not None
+    monkeypatch.setattr(select, "best_seconds", lambda _, x, codes: seconds_there if codes.data.is_meta else 1)
+    assert blocks.cpu_outruns.__wrapped__(torch.device("meta")) == outruns
+
+
+@pytest.mark.parametrize("lanes", cpu.lanes())
+@pytest.mark.parametrize("name", ["int8", "int4", "Q6_K"])
+def test_the_kernel_rounds_with_feedback_as_torch_does(lanes, name, monkeypatch):
+    def rounded(widths):
+        monkeypatch.setattr(cpu, "lanes", lambda: widths)
+        layer = QuantLinear(some_codes(name, (37, 256)), None)
+        layer.pending_left = Stream("left").normal((37, 3)) / 30
+        layer.pending_right = Stream("right").normal((3, 256))
+        return round_pending(layer, Stream("inputs").normal((5, 256)), Stream()), layer.dequantize()
+
+    stats, weight = rounded([lanes])
+    expected_stats, expected = rounded([])
+    assert (weight != expected).any(1).sum() <= 1  # a row goes its own way after a tie
+    assert stats.changed == pytest.approx(expected_stats.changed, abs=20)
+    assert 0 < stats.clamped == pytest.approx(expected_stats.clamped, abs=3)
 
 
 @pytest.fixture

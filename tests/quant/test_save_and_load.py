@@ -147,3 +147,17 @@ def test_a_weight_that_is_no_number_is_refused(weights, key, value, tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(QuZOError, match=f"{key} holds a value that is no number"):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_rotary_frequencies_stay_in_float32_however_a_model_comes_to_half_precision(name, tmp_path):
+    def frequencies(model):
+        return dict(model.model.rotary_emb.named_buffers())
+
+    tiny_model(name).save_pretrained(tmp_path / "float")
+    before = quantize(tiny_model(name).bfloat16())
+    after = quantize(tiny_model(name)).bfloat16()
+    after.save_pretrained(tmp_path / "saved")
+    for model in (before, after, load_model(tmp_path / "saved"), load_model(tmp_path / "float", dtype=torch.bfloat16)):
+        assert model.dtype == torch.bfloat16
+        torch.testing.assert_close(frequencies(model), frequencies(tiny_model(name)), atol=0, rtol=0)

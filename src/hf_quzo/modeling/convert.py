@@ -9,6 +9,7 @@ from hf_quzo.modeling import plugin
 from hf_quzo.modeling.layers import float_layer, quantize_layer
 from hf_quzo.modeling.quantization_record import METHOD, check_activations
 from hf_quzo.modeling.recipes import plan_modules, quantize_modules
+from hf_quzo.modeling.rotary import restore_frequencies
 from hf_quzo.modeling.structure import block_layers, body_of, replace_module, untie_if_apart, without_peft
 from hf_quzo.quant.grids import grid_named
 from hf_quzo.quant.linear import QuantLinear, quantized_layers
@@ -58,6 +59,7 @@ def quantize(
     plan = plan_modules(model, grid.name, recipe)
     body = body_of(model)
     quantize_modules(inner, {body.get_submodule(name): planned for name, planned in plan.items()}, {})
+    restore_frequencies(inner)
     plugin.attach(inner, activations)
     return model
 

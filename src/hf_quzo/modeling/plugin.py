@@ -24,6 +24,7 @@ from hf_quzo.modeling.recipes import (
     quantized_module,
     shares_codes,
 )
+from hf_quzo.modeling.rotary import keep_frequencies
 from hf_quzo.modeling.structure import body_of, is_float_linear, plain_name, replace_module
 from hf_quzo.quant.fitting import fit_codes, stored_grid
 from hf_quzo.quant.frozen import QuantEmbedding, QuantTable
@@ -237,6 +238,7 @@ def attach(model: Any, activations: str | None, source: GGUFSource | None = None
     if not quantized_layers(model):
         raise QuZOError(f"{type(model).__name__} has no linear layers that hf_quzo can quantize.")
     set_activations(model, activations)
+    keep_frequencies(model)
     source = source or gguf_source(model)
     if hasattr(model, "config"):
         model.is_quantized = True

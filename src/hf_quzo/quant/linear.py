@@ -171,10 +171,11 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         layer = ctx.layer
-        rows = gradient.any(1).nonzero()[:, 0]  # often few: those of the loss tokens
-        if ctx.rows is not None:
-            rows = rows[torch.isin(rows, ctx.rows)]
-        is_whole = len(rows) == len(gradient)
+        rows = ctx.rows
+        if gradient.is_cpu:  # to ask a GPU would be to wait for it
+            used = gradient.any(1).nonzero()[:, 0]  # often few: those of the loss tokens
+            rows = used if rows is None else used[torch.isin(used, rows)]
+        is_whole = rows is None or len(rows) == len(gradient)
         wanted = gradient if is_whole else gradient[rows]
         result = matmul.transposed_product(wanted, layer.matrix, layer.rounds_activations, layer.pending)
         if not is_whole:

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
-from hf_quzo.quant.layouts.base import Layout, RoundingStats, add_to_codes
+from hf_quzo.quant.grids import Grid
+from hf_quzo.quant.kernels import feedback
+from hf_quzo.quant.kernels.feedback import COLUMNS_AT_ONCE
+from hf_quzo.quant.layouts.base import RoundingStats, add_to_codes
 from hf_quzo.quant.linear import QuantLinear
 from hf_quzo.quant.randomness import Stream
 from hf_quzo.quant.solves import for_solving
 
-COLUMNS_AT_ONCE = 16
 WEIGHTS_AT_ONCE = 2**20
 DAMPING = 0.1
 LONGEST_INPUT = 20  # times the median
@@ -47,9 +49,18 @@ def round_pending(layer: QuantLinear, inputs: Tensor | None, stream: Stream) -> 
         return add_to_codes(codes, lambda rows: left[rows] @ right, stream)
     inputs = _clipped(inputs.to(right))
     gains = _feedback_gains(for_solving(inputs)).to(inputs)
+    round_tile = _round_with_feedback
+    if feedback.suits(codes.grid, right):
+        round_tile = feedback.round_with_feedback
+        inputs, gains = map(feedback.by_column, (inputs, gains))
     stats = RoundingStats()
     for rows in codes.tiles(max(WEIGHTS_AT_ONCE, len(left) * right.shape[1] // 32)):
-        stats += _round_with_feedback(codes, rows, left[rows] @ right, inputs, gains, stream)
+        change = left[rows] @ right
+        levels = codes.read(rows).view(change.shape)
+        scale = codes.scale_and_shift(rows)[0].float().expand(-1, codes.group_size).reshape(change.shape)
+        noise = stream.uniform(change.shape)
+        stats += RoundingStats(*round_tile(codes.grid, levels, change, scale, noise, inputs, gains))
+        codes.write(rows, levels.view(-1, codes.group_size))
     return stats
 
 
@@ -70,21 +81,20 @@ def _feedback_gains(inputs: Tensor) -> Tensor:
 
 
 def _round_with_feedback(
-    codes: Layout, rows: slice, change: Tensor, inputs: Tensor, gains: Tensor, stream: Stream
-) -> RoundingStats:
-    """Columns are rounded in turn, each also making up for the errors so far. Those have mean 0, so no bias enters."""
-    grid = codes.grid
-    clamped = 0
-    old = codes.read(rows).view(change.shape)
-    scale = codes.scale_and_shift(rows)[0].float().expand(-1, codes.group_size).reshape(change.shape)
-    new = torch.empty_like(old)
-    noise = stream.uniform(old.shape)
+    grid: Grid, levels: Tensor, change: Tensor, scale: Tensor, noise: Tensor, inputs: Tensor, gains: Tensor
+) -> tuple[int, int]:
+    """Columns are rounded in turn, each also making up for the errors so far. Those have mean 0, so no bias enters.
+
+    Moves `levels` in place. Returns how many changed and how many were clamped.
+    """
+    wanted = torch.empty_like(levels)
     error = change.new_zeros(len(change), len(inputs))
     for start in range(0, change.shape[1], COLUMNS_AT_ONCE):
         part = (slice(None), slice(start, start + COLUMNS_AT_ONCE))
-        wanted = grid.round(old[part], (change[part] - error @ gains[part]) / scale[part], noise[part])
-        new[part] = wanted.clamp(grid.low, grid.high)
-        clamped += int((new[part] != wanted).count_nonzero())
-        error.addmm_((new[part] - old[part]) * scale[part] - change[part], inputs[part].T)
-    codes.write(rows, new.view(-1, codes.group_size))
-    return RoundingStats(int((new != old).count_nonzero()), clamped)
+        wanted[part] = grid.round(levels[part], (change[part] - error @ gains[part]) / scale[part], noise[part])
+        moves = wanted[part].clamp(grid.low, grid.high) - levels[part]
+        error.addmm_(moves * scale[part] - change[part], inputs[part].T)
+    new = wanted.clamp(grid.low, grid.high)
+    counts = int((new != levels).count_nonzero()), int((new != wanted).count_nonzero())
+    levels.copy_(new)
+    return counts

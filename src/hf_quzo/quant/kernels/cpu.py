@@ -13,7 +13,7 @@ from hf_quzo.quant.kernels.activations import BLOCK
 from hf_quzo.quant.matrix import Factors, Matrix
 
 VARIANTS = ("avx2", "avxvnni", "avx512", "vnni", "neon", "dotprod", "i8mm")
-_RANK_UNIT = 8
+STRIP = 8  # rows that a product in float reads at once
 _LANES = {"neon": 4, "avx2": 8, "avx512": 16}
 
 
@@ -29,6 +29,10 @@ class _Product(_Matrix):
         *((name, ctypes.c_void_p) for name in ("x", "rows", "y", "left", "right")),
         *((name, ctypes.c_int64) for name in ("rank", "m", "transposed", "threads")),
     )
+
+
+class _Dequantizing(_Matrix):
+    _fields_ = (("out", ctypes.c_void_p), ("threads", ctypes.c_int64))
 
 
 @functools.cache
@@ -110,8 +114,7 @@ def product(
 def dequantize(codes: Matrix) -> Tensor:
     out = torch.empty(codes.shape, dtype=torch.float32)
     stored = _stored(codes)
-    matrix = _Matrix(*addresses(*stored), *_sizes(codes))
-    _library().dequantize(ctypes.byref(matrix), *_pointers(out), ctypes.c_int64(torch.get_num_threads()))
+    run("dequantize", _Dequantizing(*addresses(*stored), *_sizes(codes), out.data_ptr(), torch.get_num_threads()))
     return out
 
 
@@ -160,9 +163,9 @@ def _padded(factors: Factors, transposed: bool) -> Factors:
     """The one on the outputs' side and the one on the inputs', in whole strips and blocks."""
     left, right = (factors[1].T, factors[0].T) if transposed else factors
     rank, inputs = right.shape
-    if rank % _RANK_UNIT or inputs % BLOCK:
-        left = torch.nn.functional.pad(left, (0, -rank % _RANK_UNIT))
-        right = torch.nn.functional.pad(right, (0, -inputs % BLOCK, 0, -rank % _RANK_UNIT))
+    if rank % STRIP or inputs % BLOCK:
+        left = torch.nn.functional.pad(left, (0, -rank % STRIP))
+        right = torch.nn.functional.pad(right, (0, -inputs % BLOCK, 0, -rank % STRIP))
     return left.float().contiguous(), right.float().contiguous()
 
 

@@ -39,7 +39,7 @@ def integer_kernel(
         return None
     if device.type != "cpu":
         x = x.bfloat16()
-    best = min([*exact, float_product], key=lambda kernel: _best_seconds(kernel, x, codes))
+    best = min([*exact, float_product], key=lambda kernel: best_seconds(kernel, x, codes))
     return None if best is float_product else best
 
 
@@ -77,7 +77,7 @@ def _is_exact(kernel: Kernel, x: Tensor, codes: Matrix, expected: Tensor) -> boo
         return False
 
 
-def _best_seconds(kernel: Kernel, x: Tensor, codes: Matrix) -> float:
+def best_seconds(kernel: Kernel, x: Tensor, codes: Matrix) -> float:
     times = []
     for _ in range(9):
         start = time.perf_counter()

@@ -1,18 +1,21 @@
 """GGUF's block types, kept byte for byte as a file has them. Tuning moves the codes, and the scales among them stay."""
 
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hf_quzo.quant import matmul
 from hf_quzo.quant.grids import GRIDS, Grid
-from hf_quzo.quant.kernels import cpu
+from hf_quzo.quant.kernels import cpu, select
 from hf_quzo.quant.kernels.select import Kernel
 from hf_quzo.quant.layouts.base import Layout
 from hf_quzo.quant.layouts.block_formats import BLOCK_FORMATS, BlockFormat, half_at, read_planes, write_planes
 from hf_quzo.quant.layouts.quanto import kernel_for
+from hf_quzo.quant.randomness import Stream
 
 BLOCK_GRIDS = {name: block_format.grid for name, block_format in BLOCK_FORMATS.items()}
 _NO_SCALE = 1e-30  # stands in for a scale of 0, by which a step could not be divided
@@ -47,7 +50,9 @@ class Blocks(Layout):
 
     @property
     def kernel(self) -> Kernel | None:
-        return kernel_for(self.data.device, GRIDS["int4"]) if self.data.is_cpu else None
+        if self.data.is_cpu:  # where every type shares the tiles that are timed
+            return kernel_for(self.data.device, GRIDS["int4"])
+        return select.integer_kernel(self.data.device, self.grid, _any_blocks, matmul.float_product)
 
     def rows(self, chosen: Tensor | slice) -> "Blocks":
         data = self.data[chosen]
@@ -116,3 +121,26 @@ class Blocks(Layout):
         rounded = self.grid.nearest(levels).clamp_(self.grid.low, self.grid.high)
         errors = (rounded - levels) * scale * factor
         return errors.view(-1, self.format.weights).square().sum(1, keepdim=True)
+
+
+def _any_blocks(weight: Tensor, grid: Grid) -> Blocks:
+    """Random codes of the weight's shape and on its device, with small scales, to try a kernel on."""
+    codes = Blocks.empty(grid, (weight.shape[0], weight.shape[1]), None, weight.device)
+    blocks = codes.data.copy_(Stream("blocks").bits(codes.data.shape, torch.uint8)).view(-1, codes.format.size)
+    for start in codes.format.halves:
+        blocks[:, start : start + 2] = torch.tensor([2**-12], dtype=torch.float16).view(torch.uint8).to(blocks)
+    if not codes.format.halves:  # MXFP4's scale is an exponent
+        blocks[:, 0] = 120
+    return codes
+
+
+@functools.cache
+def cpu_outruns(device: torch.device) -> bool:
+    """Whether the CPU's integer kernels beat float arithmetic there, on a layer of a usual size and type."""
+    weight = torch.empty(2048, 2048)
+    x = Stream("x").normal((256, 2048))
+    codes = _any_blocks(weight, BLOCK_GRIDS["Q4_K"])
+    if codes.kernel is None:
+        return False
+    there = replace(codes, data=codes.data.to(device))
+    return select.best_seconds(codes.kernel, x, codes) < select.best_seconds(matmul.float_product, x.to(device), there)

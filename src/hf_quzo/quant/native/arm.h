@@ -87,6 +87,7 @@ ALWAYS_INLINE void transposed_load_4(uint32x4_t *words, const uint8_t *const *ro
 #include "floats.h"
 #include "attention.h"
 #include "low_rank.h"
+#include "feedback.h"
 #include "dequantize.h"
 #include "tokenwise.h"
 
@@ -101,6 +102,8 @@ ALWAYS_INLINE void transposed_load_4(uint32x4_t *words, const uint8_t *const *ro
 #define DOT(sum, w, a) vdotq_s32((int32x4_t)(sum), (int8x16_t)(w), (int8x16_t)(a))
 #include "tiles.h"
 
+/* An older clang declares it only where every function may use it. */
+#if !defined(__clang__) || __clang_major__ >= 16 || defined(__ARM_FEATURE_MATMUL_INT8)
 /* One instruction multiplies two rows by two outputs over eight values, so both are interleaved in pairs. */
 I8MM ALWAYS_INLINE void add_row_pairs(
     const Panel *w, int lane, const Rounded *a, const int height, const int from, const int quads, int32x4_t sums[][2]) {
@@ -122,5 +125,9 @@ I8MM ALWAYS_INLINE void add_row_pairs(
 #define DOT(sum, w, a) vdotq_s32((int32x4_t)(sum), (int8x16_t)(w), (int8x16_t)(a))
 #define ADD_ROW_PAIRS add_row_pairs
 #include "tiles.h"
+#else
+#undef HAS_I8MM
+#define HAS_I8MM 0
+#endif
 
 const char *instruction_sets(void) { return !HAS_DOTPROD ? "neon" : HAS_I8MM ? "neon dotprod i8mm" : "neon dotprod"; }

@@ -98,7 +98,7 @@ ATTRIBUTES static void SIZED(attend_jobs)(int64_t begin, int64_t end, void *cont
     const int64_t size = a->size, width = rounded_up(size, TILE), room = a->longest + STRIP;
     const float scale = a->scale;
     void *memory;
-    float *spare = scratch(a, 3 * TILE * width + room * TILE + 2 * room * width, &memory);
+    float *spare = scratch(3 * TILE * width + room * TILE + 2 * room * width, &memory, &a->has_failed);
     if (!spare) return;
     float *queries = spare, *out = queries + TILE * width, *scores = spare + 3 * TILE * width;
     float *keys = scores + room * TILE, *values = keys + room * width;
@@ -147,7 +147,7 @@ ATTRIBUTES static void SIZED(differentiate_jobs)(int64_t begin, int64_t end, voi
     const int64_t size = a->size, width = rounded_up(size, TILE), by_key = (a->longest + STRIP) * width, by_query = TILE * width;
     const float scale = a->scale;
     void *memory;
-    float *keys = scratch(a, 4 * by_key + 6 * by_query, &memory);
+    float *keys = scratch(4 * by_key + 6 * by_query, &memory, &a->has_failed);
     if (!keys) return;
     float *values = keys + by_key, *d_keys = values + by_key, *d_values = d_keys + by_key;
     float *query_rows = d_values + by_key, *d_out_rows = query_rows + by_query, *d_queries = d_out_rows + by_query;

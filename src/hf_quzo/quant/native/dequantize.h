@@ -1,8 +1,9 @@
 /* A whole matrix in float, through the same panels that a product reads. */
 
 typedef struct {
-    const Matrix *w;
+    Matrix w;
     float *out;
+    int64_t threads;
 } Dequantizing;
 
 BASELINE ALWAYS_INLINE void dequantize_block(const Panel *panel, int lane, Format format, float *restrict out) {
@@ -21,7 +22,7 @@ BASELINE ALWAYS_INLINE void dequantize_block(const Panel *panel, int lane, Forma
 
 BASELINE static void dequantize_rows(int64_t begin, int64_t end, void *context) {
     const Dequantizing *job = context;
-    const Matrix *w = job->w;
+    const Matrix *w = &job->w;
     const Format format = format_of(w);
     Panel panels[PANELS];
     for (int64_t top = begin * WIDTH; top < end * WIDTH; top += WIDTH)
@@ -34,7 +35,7 @@ BASELINE static void dequantize_rows(int64_t begin, int64_t end, void *context) 
         }
 }
 
-void dequantize(const Matrix *w, float *out, int64_t threads) {
-    Dequantizing job = {w, out};
-    share_out(dequantize_rows, &job, rounded_up(w->n, WIDTH) / WIDTH, threads);
+int dequantize(Dequantizing *job) {
+    share_out(dequantize_rows, job, rounded_up(job->w.n, WIDTH) / WIDTH, job->threads);
+    return 0;
 }

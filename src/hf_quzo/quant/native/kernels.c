@@ -18,6 +18,13 @@
 
 static inline int64_t rounded_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
+/* Room for so many floats, aligned for any vector, or NULL. `memory` is what to free. */
+static inline float *scratch(int64_t floats, void **memory, int64_t *has_failed) {
+    *memory = malloc(floats * sizeof(float) + 63);
+    if (!*memory) *has_failed = 1;
+    return (float *)rounded_up((intptr_t)*memory, 64);
+}
+
 #include "threads.h"
 
 void lookup(const int8_t *table, const uint16_t *index, int8_t *out, int64_t count) {

@@ -106,9 +106,10 @@ static int run_product(const Product *p, Steps steps) {
     const int64_t bands = rounded_up(p->m, tallest) / tallest;
     const int64_t height = rounded_up(rounded_up(p->m, bands) / bands, tile_height);
     const int64_t projected_size = rounded_up(height, at_once) * p->rank;
-    void *memory = malloc(63 + projected_size * sizeof(float) + height * row_size);
-    if (!memory) return 1;
-    band.projected = (float *)rounded_up((intptr_t)memory, 64);
+    void *memory;
+    int64_t has_failed = 0;
+    band.projected = scratch(projected_size + height * row_size / sizeof(float), &memory, &has_failed);
+    if (has_failed) return 1;
     band.rounded = (Rounded *)(band.projected + projected_size);
     for (; band.top < p->m; band.top += height) {
         band.height = MIN(height, p->m - band.top);

@@ -65,10 +65,3 @@ BASELINE static int fill_tile(Tile *tile, const Attention *a, const Sequence *s,
     for (int lane = count; lane < lanes; lane++) tile->first_seen[lane] = tile->last_seen[lane] = -1;
     return tile->count = count;
 }
-
-/* Room for so many floats, aligned for any vector. `memory` is what to free. */
-static float *scratch(Attention *a, int64_t floats, void **memory) {
-    *memory = malloc(floats * sizeof(float) + 63);
-    if (!*memory) a->has_failed = 1;
-    return (float *)rounded_up((intptr_t)*memory, 64);
-}

@@ -87,6 +87,7 @@ BASELINE ALWAYS_INLINE __m256 from_half_8(__m256i words) {
 #include "floats.h"
 #include "attention.h"
 #include "low_rank.h"
+#include "feedback.h"
 #include "dequantize.h"
 #include "tokenwise.h"
 
@@ -124,6 +125,7 @@ BASELINE ALWAYS_INLINE __m256 from_half_8(__m256i words) {
 #include "floats.h"
 #include "attention.h"
 #include "low_rank.h"
+#include "feedback.h"
 
 #define NAME(name) name##_avx512
 #define MADD16(a, b) _mm512_madd_epi16((__m512i)(a), (__m512i)(b))
