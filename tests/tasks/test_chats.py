@@ -129,7 +129,7 @@ def test_replies_that_are_marked_as_bad_are_never_taught():
     assert encoded({"messages": messages})[1] == ["kind<|im_end|>"]
     rows = [{"messages": turns("a", reply), "label": reply == "kind"} for reply in ("kind", "rude")]
     table = read_splits(rows)[0]
-    examples, dropped = infer_task(table).examples(table.rows)
+    examples, dropped = infer_task(table, TaskOptions(task="generation")).examples(table.rows)
     assert ([example.answer for example in examples], dropped) == (["kind"], {"label: false": 1})
 
 

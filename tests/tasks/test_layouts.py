@@ -111,9 +111,9 @@ def test_several_labels_in_each_spelling(cells, labels, target):
 
 
 @pytest.mark.parametrize("names", [("prompt", "completion"), ("instruction", "output")])
-def test_replies_that_are_marked_false_are_left_out(names):
+def test_replies_that_are_marked_false_are_left_out_of_generation(names):
     rows = [{names[0]: f"Why is it {n}?", names[1]: f"Because of {n}.", "label": n < 10} for n in range(40)]
-    data = prepare_training(rows, rows, TaskOptions())
+    data = prepare_training(rows, rows, TaskOptions(task="generation"))
     assert [example.answer for example in data.train] == [f"Because of {n}." for n in range(10)]
 
 

@@ -133,5 +133,5 @@ def test_text_metrics():
 def test_a_stored_task_keeps_every_field_and_reads_control_tokens_as_it_did(path):
     stored = json.loads(path.read_text())
     again = json.loads(task_as_json(load_task(path)))
-    assert again | stored | {"version": 3} == again
+    assert again | stored | {"version": max(stored["version"], 3)} == again
     assert again.get("control_tokens", False) == stored.get("control_tokens", False)

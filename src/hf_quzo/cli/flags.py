@@ -7,6 +7,7 @@ from typing import Any
 from hf_quzo.cli.parsing import Parser
 
 WEIGHTS = "int8, int4, int2 or float8"
+_REWARDS = "exact, f1, regex:PATTERN, json, json:SCHEMA.json or FILE.py:NAME"
 
 
 class _OneOrSeveral(argparse.Action):
@@ -16,6 +17,15 @@ class _OneOrSeveral(argparse.Action):
         if len(values) == 1 and values[0].startswith('["'):
             values = json.loads(values[0])
         setattr(namespace, self.dest, values[0] if len(values) == 1 else values)
+
+
+class _AddedUp(argparse.Action):
+    """Gathers the values of a flag that may be repeated."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if len(values) == 1 and values[0].startswith('["'):
+            values = json.loads(values[0])
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest, ()), *values])
 
 
 def add_model(parser: Parser, description: str = "a Hub id, a folder, a .gguf file or owner/repo:Q4_K_M") -> None:
@@ -38,7 +48,7 @@ def add_task(parser: Parser, *, limits: bool = True) -> None:
     add(
         "--task",
         metavar="KIND",
-        help="classification, multiple_choice, multi_label, regression, generation, preference or text",
+        help="classification, multiple_choice, multi_label, regression, generation, preference, feedback or text",
     )
     add("--template", type=_template, metavar="TEXT", help=r"the prompt, such as 'Q: {text}\nType:'")
     add("--text_columns", type=_names, metavar="A,B", help="the columns for the prompt, instead of a template")
@@ -48,6 +58,7 @@ def add_task(parser: Parser, *, limits: bool = True) -> None:
     add("--answer_format", metavar="HOW", help="how answers name options: key, letter, index, number or text")
     if limits:
         add_limits(add)
+        add("--reward", nargs="+", action=_AddedUp, metavar="HOW", help=f"judge generated text by {_REWARDS}")
 
 
 def add_limits(add: Any) -> None:
@@ -65,6 +76,7 @@ def add_tuning(parser: Parser) -> Any:
     add("--estimator", metavar="NAME", help="such as probe, qrge2, qrge1 or mezo (auto)")
     add("--peft", metavar="lora", help="train a LoRA adapter, and leave the weights as they are")
     add("--chat_template", metavar="JINJA", help="use and save this chat template in place of the model's")
+    add("--beta", type=float, metavar="B", help="with --reward, a KL penalty that holds the model near its start (0)")
     add("--shots", type=int, metavar="K", help="train on K rows of each class")
     add("--batch_size", type=int, metavar="N", help="rows a step (16)")
     add("--max_steps", type=int, metavar="N", help="steps to take (chosen from the size of the data)")

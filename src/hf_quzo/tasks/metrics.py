@@ -12,11 +12,13 @@ import numpy as np
 from hf_quzo.tasks import intervals
 from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.corpus import Corpus
+from hf_quzo.tasks.feedback import Feedback, is_good
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.multi_label import MultiLabel
 from hf_quzo.tasks.multiple_choice import MultipleChoice
 from hf_quzo.tasks.preference import Preference
 from hf_quzo.tasks.regression import Regression
+from hf_quzo.tasks.rewarded import Rewarded
 from hf_quzo.tasks.task import Example, Task
 from hf_quzo.tasks.text_match import f1_of, is_exact, json_fields, overlap_scores, word_f1, words
 
@@ -34,11 +36,13 @@ class Prediction:
         answer: A candidate's index, or generated text.
         confidence: The candidate's probability.
         token_losses: For generation, the loss at each token of the right answer.
+        reward: What the task's rewards give the answer.
     """
 
     answer: Any
     confidence: float | None = None
     token_losses: Sequence[float] = ()
+    reward: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,10 @@ def score(task: Task, examples: Sequence[Example], predictions: Sequence[Predict
             return score_loss(predictions)
         case Preference():
             return _score_pairs(predictions)
+        case Feedback():
+            return _score_marks(list(map(is_good, examples)), predictions)
+        case Rewarded():
+            return _score_rewards(predictions)
         case Generation():
             return _score_texts(examples, predictions)
         case Regression():
@@ -109,7 +117,7 @@ def _change_interval(name: str, change: float, before: Sequence[Any], after: Seq
     if name == "macro_f1":
         golds, old = zip(*before, strict=True)
         return intervals.macro_f1_change_interval(change, golds, old, [answer for _, answer in after])
-    if name in LOWER_IS_BETTER:  # these have no upper bound
+    if name in (*LOWER_IS_BETTER, "reward"):  # these have no upper bound
         return intervals.mean_interval([new - old for old, new in zip(before, after, strict=True)])
     return intervals.change_interval(before, after)
 
@@ -182,6 +190,24 @@ def _score_pairs(predictions: Sequence[Prediction]) -> Scores:
     losses = np.logaddexp(0, -DPO_BETA * np.array(margins)).tolist()
     metrics = _share("accuracy", right) | _mean("loss", losses)
     return Scores(metrics | {"rows": len(right)}, "loss", losses)
+
+
+def _score_marks(marks: list[bool], predictions: Sequence[Prediction]) -> Scores:
+    """With no reference model: the loss is a cross-entropy that takes a reply's mean token probability for p(good)."""
+    from sklearn.metrics import roc_auc_score  # slow to import
+
+    surprises = np.array([fmean(prediction.token_losses) for prediction in predictions]).clip(min=1e-6)
+    losses = np.where(marks, surprises, -np.log(-np.expm1(-surprises))).tolist()
+    metrics = _mean("loss", losses) | {"rows": len(losses)}
+    if len(set(marks)) > 1:
+        metrics["good_above_bad"] = float(roc_auc_score(marks, -surprises))
+    return Scores(metrics, "loss", losses)
+
+
+def _score_rewards(predictions: Sequence[Prediction]) -> Scores:
+    rewards = [prediction.reward for prediction in predictions]
+    metrics = {"reward": fmean(rewards), "reward_interval": intervals.mean_interval(rewards), "rows": len(rewards)}
+    return Scores(metrics, "reward", rewards, [prediction.answer for prediction in predictions])
 
 
 def _score_numbers(targets: list[float], answers: list[float]) -> Scores:

@@ -5,6 +5,7 @@ from collections import Counter
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks.conversations import said_by
 from hf_quzo.tasks.corpus import Corpus
+from hf_quzo.tasks.feedback import is_good
 from hf_quzo.tasks.files import Table
 from hf_quzo.tasks.files.documents import Passage
 from hf_quzo.tasks.generation import Generation, chat_example
@@ -38,6 +39,8 @@ def as_chats(table: Table) -> tuple[list[Example], Counter[str]]:
             "Only chats, prompts with answers, and documents can. Tune on it in a run of its own."
         )
     examples, dropped = task.examples(table.rows, table.place)
+    dropped.update("a reply marked bad, among other kinds of data" for example in examples if not is_good(example))
+    examples = list(filter(is_good, examples))
     if task.chat or isinstance(task, Corpus):
         return examples, dropped
     return list(map(_as_chat, examples)), dropped

@@ -68,6 +68,11 @@ class Task(ABC):
         """The columns that a row needs for a prediction."""
         return list(dict.fromkeys(parse(self.template)[1]))
 
+    @property
+    def as_saved(self) -> "Task":
+        """The task that goes with a model which was tuned on this one."""
+        return self
+
     @abstractmethod
     def example(self, row: Row, *, labelled: bool = True) -> Example:
         """Raises UnusableRow. With `labelled=False`, the row's answer is not looked at."""

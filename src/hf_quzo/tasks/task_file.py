@@ -9,6 +9,7 @@ from hf_quzo.repositories import TASK_FILE
 from hf_quzo.storage import writing_file
 from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.corpus import Corpus
+from hf_quzo.tasks.feedback import Feedback
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.multi_label import MultiLabel
 from hf_quzo.tasks.multiple_choice import MultipleChoice
@@ -17,14 +18,17 @@ from hf_quzo.tasks.regression import Regression
 from hf_quzo.tasks.task import Task
 
 KINDS: dict[str, type[Task]] = {
-    task.kind: task for task in (Classification, MultipleChoice, Generation, Corpus, Preference, MultiLabel, Regression)
+    task.kind: task
+    for task in (Classification, MultipleChoice, Generation, Corpus, Preference, Feedback, MultiLabel, Regression)
 }
 
-_VERSION = 3
+_VERSION = 4
 
 
 def task_as_json(task: Task) -> str:
-    return json.dumps({"version": _VERSION, "kind": task.kind, **asdict(task)}, indent=2, ensure_ascii=False)
+    task = task.as_saved
+    version = 4 if isinstance(task, Feedback) else 3  # the lowest that holds it
+    return json.dumps({"version": version, "kind": task.kind, **asdict(task)}, indent=2, ensure_ascii=False)
 
 
 def save_task(task: Task, folder: str | Path) -> None:

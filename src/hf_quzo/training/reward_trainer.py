@@ -7,8 +7,9 @@ from torch import nn
 
 from hf_quzo.estimators import Estimator, Step
 from hf_quzo.estimators.base import BatchLoss
+from hf_quzo.tasks.reward_calls import Rows
 from hf_quzo.training.reference import Reference
-from hf_quzo.training.rewards import Rewards, Rollout, Rows
+from hf_quzo.training.rewards import Rewards, Rollout
 from hf_quzo.training.trainer import QuZOTrainer
 
 

@@ -18,18 +18,18 @@ from transformers import TrainerState
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import BatchLoss, Step
 from hf_quzo.modeling.log_probs import end_tokens
+from hf_quzo.tasks.reward_calls import RewardFunc, Rows
 from hf_quzo.tasks.scorers.chats import ChatEncoder
 from hf_quzo.tasks.scorers.plain_text import TextTokenizer
 from hf_quzo.training import replicas
 from hf_quzo.training.config import QuZOConfig
 from hf_quzo.training.grpo import Completed, GRPOSettings, advantages_of, policy_loss, spread, token_weights
 from hf_quzo.training.reference import Reference
-from hf_quzo.training.reward_funcs import RewardFunc, RewardFuncs
+from hf_quzo.training.reward_funcs import RewardFuncs
 from hf_quzo.training.sampling import Tokens, complete, prompt_tokens
 
 logger = logging.getLogger(__name__)
 
-Rows = list[Mapping[str, Any]]
 TIES_BEFORE_WARNING = 10
 
 
@@ -129,6 +129,13 @@ class Rewards:
     def encode(self, row: Mapping[str, Any]) -> Tokens:
         return prompt_tokens(self.tokenizer, row, **self.settings.chat_template_kwargs)
 
+    def decode(self, completions: list[Tokens]) -> list[str]:
+        return self.tokenizer.batch_decode(completions, skip_special_tokens=True)
+
+    def turn_ends(self, rows: Rows) -> set[int]:
+        """A chat template may close a reply with a token that the model's config does not name."""
+        return set() if isinstance(rows[0]["prompt"], str) else self._chat_ends
+
     def _rollout(
         self, model: Any, rows: Rows, state: TrainerState, copies: int, log_metric: Any, **sampling: Any
     ) -> Rollout:
@@ -136,11 +143,9 @@ class Rewards:
             raise QuZOError(f"reward_funcs need a causal language model, which {type(model).__name__} is not.")
         prompts = list(map(self.encode, rows))
         length = self.settings.max_completion_length
-        ends = end_tokens(model, self.tokenizer)
-        if not isinstance(rows[0]["prompt"], str):
-            ends |= self._turn_ends
+        ends = end_tokens(model, self.tokenizer) | self.turn_ends(rows)
         completions = complete(model.eval(), self.tokenizer, prompts, length, copies, ends=ends, **sampling)
-        texts = self.tokenizer.batch_decode(completions, skip_special_tokens=True)
+        texts = self.decode(completions)
         repeated = [row for row in rows for _ in range(copies)]
         extras: dict[str, list[Any]] = {}
         scores = self.funcs.score(
@@ -156,8 +161,7 @@ class Rewards:
         return Rollout(repeated, samples, texts, scores, is_whole, extras)
 
     @cached_property
-    def _turn_ends(self) -> set[int]:
-        """A chat template may close a reply with a token that the model's config does not name."""
+    def _chat_ends(self) -> set[int]:
         return set(ChatEncoder(TextTokenizer(self.tokenizer), []).end_ids)
 
     def _counted_lengths(self, rollout: Rollout) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import columns as guess
-from hf_quzo.tasks.cells import as_number, as_text, column_key, label_key, listed, lookup
+from hf_quzo.tasks.cells import as_number, as_text, column_key, listed, lookup
 from hf_quzo.tasks.chat_forms import SYSTEM_COLUMNS
 from hf_quzo.tasks.classification import Classification
 from hf_quzo.tasks.columns import Column
@@ -16,6 +16,7 @@ from hf_quzo.tasks.inference.answers import answer_format, naming_options
 from hf_quzo.tasks.inference.labels import classification_task, continuing, multi_label_task
 from hf_quzo.tasks.inference.options import TaskOptions
 from hf_quzo.tasks.inference.prompts import heading, template_for
+from hf_quzo.tasks.inference.replies import feedback_task, rewarded_task
 from hf_quzo.tasks.inference.unsupported import check_unread_columns, refuse_flat_trees, refuse_sequences
 from hf_quzo.tasks.inference.writing import (
     corpus_task,
@@ -42,12 +43,15 @@ def infer_task(table: Table, options: TaskOptions | None = None, earlier: Task |
         earlier: The task that the model was tuned on.
     """
     options = options or TaskOptions()
+    if options.reward:
+        return rewarded_task(table, options, guess.sample_rows(table))
     if isinstance(earlier, Classification) and options.task is None:
         options = continuing(table, options, earlier)
     if options.task is None and options.label_column is None:
         refuse_flat_trees(table)
     rows = guess.sample_rows(table)
     task = corpus_task(table, options, rows) or preference_task(table, options, rows, earlier)
+    task = task or feedback_task(table, options, rows, earlier)
     if task is not None:
         return task
     roles = _column_roles(table, options, rows)
@@ -131,7 +135,7 @@ def _label_column(table: Table, options: TaskOptions, free: list[Column], rows: 
     conversations = [column for column in free if column.is_conversation]
     if conversations and options.task != "classification":
         return next((column for column in ranked if column.is_named(guess.ANSWER_NAMES)), conversations[-1])
-    if options.task == "generation" or (options.task is None and _marks_replies(free)):
+    if options.task == "generation":
         ranked.sort(key=lambda column: not column.is_named(guess.ANSWER_NAMES))
     if not ranked:
         raise QuZOError(
@@ -142,13 +146,6 @@ def _label_column(table: Table, options: TaskOptions, free: list[Column], rows: 
         others = listed(column.name for column in ranked[1:])
         table.notes.append(f"took {ranked[0].name!r} as the label; --label_column chooses another, such as {others}")
     return ranked[0]
-
-
-def _marks_replies(columns: list[Column]) -> bool:
-    """As in data for KTO, where `label` is true or false and says whether a reply is good."""
-    named = {column.words: column for column in columns}
-    has_both = all(named.keys() & pair for pair in ({("prompt",), ("instruction",)}, {("completion",), ("output",)}))
-    return has_both and ("label",) in named and {*map(label_key, named["label",].cells)} <= {"true", "false"}
 
 
 def _input_columns(table: Table, free: list[Column], label: Column, rows: list[dict[str, Any]]) -> list[Column]:

@@ -2,14 +2,26 @@
 
 from typing import Any
 
-from hf_quzo.tasks import Classification, Corpus, Generation, MultiLabel, MultipleChoice, Preference, Regression
+from hf_quzo.tasks import (
+    Classification,
+    Corpus,
+    Feedback,
+    Generation,
+    MultiLabel,
+    MultipleChoice,
+    Preference,
+    Regression,
+    Rewarded,
+)
 from hf_quzo.tasks.scorers.completions import CompletionScorer
 from hf_quzo.tasks.scorers.encoding import Encoder
+from hf_quzo.tasks.scorers.feedback import FeedbackScorer
 from hf_quzo.tasks.scorers.label_words import LabelWordScorer
 from hf_quzo.tasks.scorers.options import OptionScorer
 from hf_quzo.tasks.scorers.packed import PackedScorer
 from hf_quzo.tasks.scorers.pairs import PairScorer
 from hf_quzo.tasks.scorers.questions import MultiLabelScorer, RegressionScorer
+from hf_quzo.tasks.scorers.rewarded import RewardScorer
 from hf_quzo.tasks.scorers.scorer import Encoded, Scorer
 from hf_quzo.tasks.task import Task
 
@@ -19,6 +31,8 @@ _SCORERS: dict[type, Any] = {
     Generation: CompletionScorer,
     Corpus: PackedScorer,
     Preference: PairScorer,
+    Feedback: FeedbackScorer,
+    Rewarded: RewardScorer,
     MultiLabel: MultiLabelScorer,
     Regression: RegressionScorer,
 }

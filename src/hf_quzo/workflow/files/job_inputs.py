@@ -21,6 +21,8 @@ def read_job(
     settings = {name: value for name, value in options.items() if value is not None}
     if "batch_size" in settings:
         settings["per_device_train_batch_size"] = settings.pop("batch_size")
+    if "reward" in settings and "max_completion_length" in settings:  # sampling and scoring have one limit
+        settings.setdefault("max_new_tokens", settings.pop("max_completion_length"))
     task_options = take_task_options(settings)
     seed = settings.get("seed", 42)
     return prepare_training(data, eval_data, task_options, task_file, shots, seed, earlier), settings

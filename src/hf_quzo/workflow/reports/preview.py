@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from textwrap import indent
 
-from hf_quzo.tasks import Classification, Example, MultiLabel, MultipleChoice, Preference
+from hf_quzo.tasks import Classification, Example, Feedback, MultiLabel, MultipleChoice, Preference, Rewarded
 from hf_quzo.tasks.cells import listed
+from hf_quzo.tasks.feedback import is_good
 from hf_quzo.tasks.questions import statements_of
 from hf_quzo.workflow.console import clipped
 from hf_quzo.workflow.files.data import Data, count_reasons
@@ -38,7 +39,14 @@ def describe(data: Data, *, in_full: bool = False, as_read: Callable[[int], list
         statements = sum(len(statements_of(passage)) for passage in data.passages)
         lines[0] = "Task      documents, learnt as text and as the model's own questions and answers on them"
         lines[1] = f"Passages  {len(data.passages):,}, with {statements:,} statements to ask about"
-    if data.replies and not isinstance(task, Preference):
+    if isinstance(task, Rewarded):
+        answers = f", with the answers in {task.label_column!r}" if task.needs_answers else ""
+        lines[0] = f"Task      reward, by {' and '.join(task.rewards)}{answers}"
+    if isinstance(task, Feedback):
+        good = sum(map(is_good, data.train + data.held_out))
+        bad = len(data.train + data.held_out) - good
+        lines.append(f"Marks     {good:,} good and {bad:,} bad, in {task.mark_column!r}")
+    elif data.replies and not isinstance(task, Preference):
         lines.append(f"Replies   {data.replies:,} to learn, in {data.sequences:,} sequences")
     if isinstance(task, MultipleChoice):
         lines.append(f"Options   {', '.join(task.choice_columns)}, named by {task.answer_format}")
@@ -68,7 +76,8 @@ def _examples(data: Data, as_read: list[str]) -> list[str]:
     sides = (", chosen", ", rejected") if as_read and isinstance(data.task, Preference) else ("",)
     for index, text in enumerate(texts):
         number, side = divmod(index, len(sides))
-        lines += ["", f"Example {number + 1}{sides[side]}", indent(clipped(text, 4000), "  ")]
+        mark = ", marked bad" if isinstance(data.task, Feedback) and not is_good(data.train[number]) else ""
+        lines += ["", f"Example {number + 1}{sides[side]}{mark}", indent(clipped(text, 4000), "  ")]
     return lines
 
 

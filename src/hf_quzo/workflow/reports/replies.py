@@ -16,6 +16,7 @@ from hf_quzo.workflow.files.output import REPLIES_FILE
 _VERSION = 1
 _SHOWN = 3
 _TITLES = {"prompt": "Prompt", "right": "Right", "before": "Before", "after": "After"}
+_WRITTEN = ("before", "after")  # shown even if empty
 
 
 def collect_replies(
@@ -68,7 +69,8 @@ def report_replies(replies: dict[str, list[dict[str, Any]]]) -> str:
             lines += ["", heading]
         for reply in shown:
             lines.append("")
-            lines += [f"{title:<10}{_one_line(reply[key])}" for key, title in _TITLES.items() if key in reply]
+            shown_parts = [(key, title) for key, title in _TITLES.items() if reply.get(key) or key in _WRITTEN]
+            lines += [f"{title:<10}{_one_line(reply[key])}" for key, title in shown_parts]
     return "\n".join(lines)
 
 

@@ -17,9 +17,11 @@ SHARES = {
     "field_f1": "F1 over fields",
     "rouge_l": "ROUGE-L",
     "chrf": "chrF",
+    "good_above_bad": "good above bad",
 }
 AMOUNTS = {
     "loss": "loss",
+    "reward": "reward",
     "mean_absolute_error": "mean error",
     "root_mean_square_error": "RMS error",
     "correlation": "correlation",

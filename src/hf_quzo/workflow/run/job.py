@@ -18,7 +18,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.qrge.subspace import allows_subspace
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.loading import set_chat_template, skeleton
-from hf_quzo.tasks import Classification, Corpus, Example, Generation, Preference, hold_out
+from hf_quzo.tasks import Classification, Corpus, Example, Generation, Preference, Rewarded, hold_out
 from hf_quzo.tasks.questions import statements_of
 from hf_quzo.tasks.scorers import Encoded, Scorer, scorer_for
 from hf_quzo.tasks.scorers.completions import CompletionScorer
@@ -29,6 +29,7 @@ from hf_quzo.workflow.files.data import TRAINING_DATA, Data
 from hf_quzo.workflow.files.opening import open_config, open_model, open_tokenizer
 from hf_quzo.workflow.run.held_out import ALWAYS_ENCODED, encode_data, evenly_spread, rows_worth_scoring
 from hf_quzo.workflow.run.length_limit import length_in_memory
+from hf_quzo.workflow.run.reward_trainer import RewardTaskTrainer
 from hf_quzo.workflow.run.task_trainer import TaskTrainer
 
 _DEFAULTS = {"logging_steps": 1, "save_steps": 50, "save_total_limit": 2, "disable_tqdm": True, "report_to": "none"}
@@ -218,6 +219,8 @@ class Job:
         """The first rows of a task that writes text, as the model reads them, with the supervised tokens in ⟦ ⟧."""
         if not isinstance(self.scorer, CompletionScorer) or self.scorer.encoder.family != "causal":
             return []
+        if isinstance(self.data.task, Rewarded):  # which has no supervised tokens
+            return []
         rows = [side for row in self.train_rows[:count] for side in (row, row.rival) if side]
         return [self._marked(self.scorer.sequence_of(row)) for row in rows]
 
@@ -244,7 +247,8 @@ class Job:
             yield self.scorer.collate([row])["input_ids"][0].tolist()
 
     def trainer(self, model: Any, config: QuZOConfig, callbacks: list[TrainerCallback]) -> TaskTrainer:
-        return TaskTrainer(self, model, config, callbacks)
+        kind = RewardTaskTrainer if isinstance(self.data.task, Rewarded) else TaskTrainer
+        return kind(self, model, config, callbacks)
 
     def peft_config(self) -> Any:
         if self.peft is None:

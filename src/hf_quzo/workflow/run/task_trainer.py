@@ -11,7 +11,7 @@ from transformers import PrinterCallback, TrainerCallback
 from hf_quzo.estimators.base import Loss
 from hf_quzo.modeling.rows import row_groups
 from hf_quzo.modeling.structure import replaced
-from hf_quzo.tasks import Corpus, Generation, Preference
+from hf_quzo.tasks import Corpus, Feedback, Generation, Preference
 from hf_quzo.tasks.scorers import Encoded, Scorer
 from hf_quzo.training import QuZOConfig, QuZOTrainer
 from hf_quzo.workflow.console import Console
@@ -51,8 +51,8 @@ class TaskTrainer(QuZOTrainer):
         return not isinstance(self.job.data.task, Generation | Preference | Corpus)
 
     def take_baselines(self) -> None:
-        """Scores the pairs that the run will read. Call it once `max_steps` is set, and before the model changes."""
-        if not isinstance(self.job.data.task, Preference):
+        """Scores the replies that the run will read. Call it once `max_steps` is set, and before the model changes."""
+        if not isinstance(self.job.data.task, Preference | Feedback):
             return
         rows = self.job.train_rows
         needed = self.args.max_steps * self.job.rows_per_step

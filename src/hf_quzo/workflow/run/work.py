@@ -13,12 +13,13 @@ from hf_quzo.estimators import ProbeConfig
 from hf_quzo.estimators.probe.estimator import STEPS_BETWEEN_COPIES
 from hf_quzo.estimators.probe.jacobians import KNOWN_AFTER
 from hf_quzo.modeling.structure import block_layers
-from hf_quzo.tasks import Preference
+from hf_quzo.tasks import Feedback, Preference, Rewarded
 from hf_quzo.tasks.cells import shared_length
 from hf_quzo.tasks.scorers import Encoded
 from hf_quzo.tasks.scorers.completions import CompletionScorer
 from hf_quzo.training.anchors.divergence import MOST_ROWS, ROWS_A_STEP
 from hf_quzo.training.anchors.ordinary import REPLY_TOKENS as ANCHOR_TOKENS
+from hf_quzo.training.grpo import GRPOSettings
 from hf_quzo.workflow.run.forgetting import REPLY_TOKENS
 from hf_quzo.workflow.run.ordinary_prompts import PROMPTS
 
@@ -82,6 +83,8 @@ class Work:
     def of_step(self, index: int) -> float:
         body = self._rows_per_step * self._body
         head = self._rows_per_step * self._head
+        if isinstance(self._job.data.task, Rewarded):
+            return self._of_sampling_step(body)
         if not self._takes_parts:
             return _WEIGHT_SPACE_STEP * (body + head) + _UPDATE
         first_pass = 1 if index < self._epoch else self._depth  # the frozen blocks' states are kept
@@ -97,6 +100,13 @@ class Work:
             work += tokens * ((1 + _SECOND_PASS) * self._depth + self._model.head)
         return work + _WHITENING if index & (index - 1) == 0 else work
 
+    def _of_sampling_step(self, prompts: float) -> float:
+        """Completions are written and then read, and are taken to end halfway to their limit."""
+        count = self._rows_per_step * GRPOSettings.of(self._job.usual_config).num_generations
+        length = math.ceil(self._job.scorer.new_tokens(self._job.train_rows[:1]) / 2)
+        reading = (prompts + count * length) * (1 + _SECOND_PASS * self._depth) + 2 * count * length * self._model.head
+        return prompts + self._model.writing(count, count, length) + reading + _UPDATE
+
     def of_steps(self, count: int) -> float:
         """All that `train_seconds` counts, with the choice of an estimator and the final rounding."""
         return self.of_step(0) + sum(map(self.of_step, range(count))) + _ROUNDING
@@ -110,7 +120,7 @@ class Work:
         work = _LOADING + 2 * (one_pass + (one_pass + written if written else 0))
         if steps > self._epoch or self._is_held:
             work += _LOOKS * one_pass * min(_SAMPLE / max(rows, 1), 1)
-        if isinstance(job.data.task, Preference):  # the untuned model's side
+        if isinstance(job.data.task, Preference | Feedback):  # the untuned model's side
             work += min(steps * self._rows_per_step, job.row_count) * (self._body + self._head)
         if job.calibrates:
             work += _CALIBRATION * self._width
