@@ -14,6 +14,7 @@ nav:
       - cli.md
       - data.md
       - gguf.md
+      - rewards.md
       - config.md
       - api.md
       - formats.md

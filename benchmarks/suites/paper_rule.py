@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -15,7 +17,7 @@ from benchmarks.runner import Result, Runner
 from benchmarks.tables import Cells
 from benchmarks.tuning import AfterEachStep, hold_out, job_for, score, take_step
 from hf_quzo import DivergenceError
-from hf_quzo.estimators import QRGE1, QRGE2, MeZO
+from hf_quzo.estimators import QRGE1, QRGE2, Estimator, MeZO
 from hf_quzo.tasks.scorers.scorer import on_device
 
 MODEL = "EleutherAI/pythia-31m"
@@ -24,9 +26,16 @@ SEARCH_STEPS = 400
 POINTS = 10
 SEARCH_ROWS = 300
 MOST_RATES = 4
-RULES = {"qrge2": QRGE2, "qrge1": QRGE1, "mezo": MeZO}
+CARRIED = "qrge2 with error feedback"
+EXACT_RULES = {"qrge2": QRGE2, "qrge1": QRGE1, "mezo": MeZO}
+RULES: dict[str, Callable[[], Estimator]] = {
+    name: partial(rule, normalized=False) for name, rule in EXACT_RULES.items()
+}
+RULES[CARRIED] = partial(QRGE2, normalized=False, error_feedback=True)
+CARRIED_RATE = 1e-6  # the one that the search finds on int8
 GRIDS = ("int8", "int4")
-ROWS = {f"{method}, {grid}": (method, grid) for grid in GRIDS for method in (*RULES, "straight-through")}
+ROWS = {f"{method}, {grid}": (method, grid) for grid in GRIDS for method in (*EXACT_RULES, "straight-through")}
+ROWS[f"{CARRIED}, int4"] = (CARRIED, "int4")
 ROWS["MeZO, float32"] = ("float MeZO", "float32")
 
 
@@ -38,7 +47,7 @@ class Point(NamedTuple):
 
 def measure(runner: Runner, row: tuple[str, str]) -> Cells:
     method, weights = row
-    rate = best_rate(runner, method, weights)
+    rate = CARRIED_RATE if method == CARRIED else best_rate(runner, method, weights)
     yield "rate", f"{rate:.0e}"
     points = runner.run(curve, method=method, weights=weights, steps=STEPS, rate=rate)["curve"]
     first = Point(*points[0])
@@ -97,7 +106,7 @@ def curve(
             note(done, tuned)
         return {"curve": points}
 
-    rule = RULES[method](normalized=False)
+    rule = RULES[method]()
     with TemporaryDirectory() as folder:
         config = job.config(folder, max_steps=steps, learning_rate=rate, estimator=rule, pending_rank=0)
         trainer = job.trainer(job.load(), config, [AfterEachStep(note)])

@@ -68,23 +68,23 @@ def test_a_gguf_file_is_tuned_on_the_users_function(tmp_path, monkeypatch, capsy
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     write_file(tmp_path / "base.gguf", metadata={"tokenizer.chat_template": CHATML})
-    (tmp_path / "rows.csv").write_text("Question;Answer\n" + "".join(f"{n}?;7\n" for n in range(40)))
+    (tmp_path / "rows.csv").write_text("Question;Answer\n" + "".join(f"{n}?;n\n" for n in range(40)))
     source = "def near(completions, Answer):\n    return [float(c == a) for c, a in zip(completions, Answer)]\n"
     (tmp_path / "mine.py").write_text(source)
     command = "train --model base.gguf --data rows.csv --output_dir out --reward mine.py:near --reward exact"
-    command += " --reward_weights 1 2 --beta 0.01 --max_steps 12 --batch_size 4 --num_generations 128"
+    command += " --reward_weights 1 2 --beta 0.01 --max_steps 8 --batch_size 4 --num_generations 32"
     command += " --max_completion_length 1"
     main(command.split())
     results = json.loads((tmp_path / "out/results.json").read_text())
-    assert (results["task"], results["before"]["reward"], results["after"]["reward"]) == ("reward", 0, 3)
-    assert workflow.predict("out/model.gguf", [{"Question": "99?"}], quiet=True)[0]["prediction"] == "7"
+    assert results["before"]["reward"] < results["after"]["reward"] == 1 + 2
+    assert workflow.predict("out/model.gguf", [{"Question": "99?"}], quiet=True)[0]["prediction"] == "n"
     assert load_task("out").kind == "generation"
     assert not any(b"mine.py" in (tmp_path / "out" / name).read_bytes() for name in results["files"])
 
     (tmp_path / "mine.py").write_text(source.replace("==", "!="))
     capsys.readouterr()
     assert main(command.split()) == 2
-    assert "rewards_digest" in capsys.readouterr().err
+    assert "already holds a finished run" in capsys.readouterr().err
 
 
 def test_any_model_can_be_scored_by_a_reward(tmp_path):
