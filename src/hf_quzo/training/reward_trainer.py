@@ -7,6 +7,7 @@ from torch import nn
 
 from hf_quzo.estimators import Estimator, Step
 from hf_quzo.estimators.base import BatchLoss
+from hf_quzo.estimators.factors.estimator import FactorEstimator
 from hf_quzo.tasks.reward_calls import Rows
 from hf_quzo.training.reference import Reference
 from hf_quzo.training.rewards import Rewards, Rollout
@@ -48,6 +49,8 @@ class RewardTrainer(QuZOTrainer):
         return [inputs | {"step": prompts, "place": place} for place, inputs in enumerate(micro_batches)], count
 
     def _objective_at(self, step: Step, model: nn.Module, inputs: dict[str, Any], count: Any) -> BatchLoss:
+        if isinstance(self.estimator, FactorEstimator):  # which would size its steps by the anchors' loss alone
+            self.estimator.state.learns_scale = False
         prompts = inputs["step"]
         if not prompts.rollouts:
             prompts.rollouts = self._rewards.sample(model, prompts.batches, self.state, step)
