@@ -26,6 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--keep_lora", action="store_true", help="in `quality`, use LoRA's stored cell where there is one"
     )
+    parser.add_argument("--minutes", type=float, default=180.0, help="in `paper_trial`, the time that its rows share")
     return parser
 
 
@@ -53,7 +54,7 @@ def main(arguments: list[str] | None = None) -> None:
     machine = describe_machine(options.device)
     if options.store or options.keep_lora:
         tables.check_machine(options.suite, machine)
-    runner = Runner(options.work, options.data, options.device, options.seeds, options.search)
+    runner = Runner(options.work, options.data, options.device, options.seeds, options.search, minutes=options.minutes)
     if options.keep_lora:
         runner.stored = tables.stored_rows(options.suite)
     rows: dict[str, dict[str, str]] = {}

@@ -34,6 +34,7 @@ class Runner:
     seeds: int = 1
     search: bool = False
     stored: dict[str, dict[str, str]] = field(default_factory=dict)  # with --keep_lora, the table's rows
+    minutes: float = 180.0  # of tuning, in a suite that runs for a given time
 
     def run(self, function: Callable[..., Result], *, environment: dict[str, str] | None = None, **call: Any) -> Result:
         """A measurement of hf_quzo. It is made again once the package's source has changed."""

@@ -225,7 +225,7 @@ def test_a_run_that_was_better_earlier_keeps_that_state_and_says_so(flags, base,
     monkeypatch.setattr(Probe, "merge_fraction", 0.05)
     monkeypatch.setattr(Probe, "updates", ruinous_at_the_end)
     assert train(base, "--max_steps", "64", *flags) == 0
-    assert results()["kept_step"] in (16, 32, 48)
+    assert results()["kept_step"] in ((16, 32, 48) if "generation" in flags else (32,))
     assert f"that of step {results()['kept_step']}" in capsys.readouterr().out
     assert results()["comparison"]["change"] > 0.2
 

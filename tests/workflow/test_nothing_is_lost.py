@@ -165,11 +165,13 @@ def test_files_that_the_user_adds_in_mid_run_stay(folder):
     assert Path(folder, "README.md").read_text() == Path("moved").read_text() == "mine"
 
 
-def test_a_run_that_is_interrupted_after_its_last_step_takes_no_more(monkeypatch):
+def test_a_run_that_is_interrupted_after_its_last_step_takes_no_more(monkeypatch, capsys):
+    monkeypatch.setattr("hf_quzo.workflow.run.progress.LAST_CHECKPOINT_SECONDS", 0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("hf_quzo.workflow.run.stages._finish", Mock(side_effect=KeyboardInterrupt))
         train(folder="run")
-    results = train(folder="run")
+    results = train(folder="run", quiet=False)
+    assert "Resuming  from run/checkpoint-1" in capsys.readouterr().out
     assert (results["steps"], results["kept_step"]) == (1, 1)
     assert same(load_model("run"), load_model("out"))
 

@@ -16,6 +16,7 @@ from hf_quzo.modeling import batch_sizes
 from hf_quzo.tasks import Generation, MultipleChoice
 from hf_quzo.tasks.metrics import Prediction, score_classes, score_loss
 from hf_quzo.workflow.files.job_inputs import read_job
+from hf_quzo.workflow.run import progress
 from hf_quzo.workflow.run.early_end import has_levelled_off
 from hf_quzo.workflow.run.forecast import Forecast
 from hf_quzo.workflow.run.job import Job
@@ -136,6 +137,23 @@ def test_a_run_that_levels_off_is_the_run_of_half_its_length_even_if_interrupted
     assert workflow.train(base, output_dir=tmp_path / "halved", **data)["steps"] == 8
     assert workflow.train(base, output_dir=tmp_path / "short", max_steps=8, **data)["steps"] == 8
     assert same(load_model(tmp_path / "halved"), load_model(tmp_path / "short"))
+
+
+@pytest.mark.parametrize(("step_seconds", "saved"), [(1, []), (250, [3, 6, 7]), (600, [1, 2, 3, 4, 5, 6, 7])])
+def test_checkpoints_go_by_the_time(step_seconds, saved, monkeypatch):
+    state = SimpleNamespace(global_step=0, max_steps=7)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: state.global_step * step_seconds))
+    clock = progress.CheckpointClock()
+    clock.on_train_begin(None, state, None)
+    found = []
+    for step in range(1, 8):
+        state.global_step = step
+        control = SimpleNamespace(should_save=step % 2 == 0)
+        clock.on_step_end(None, state, control)
+        if control.should_save:
+            found.append(step)
+            clock.on_save(None, state, control)
+    assert found == saved
 
 
 def test_a_tokenizer_that_pads_otherwise_than_the_config_draws_no_warning(tmp_path, monkeypatch, caplog):

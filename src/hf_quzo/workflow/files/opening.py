@@ -27,9 +27,10 @@ def open_model(model: str, *, use_cpu: bool = False, **loading: Any) -> Any:
 
     from hf_quzo.modeling import load_model
 
+    if torch.cuda.is_available() and not use_cpu:
+        loading.setdefault("device_map", "cuda")
     with explaining(model), without_library_noise():
-        loaded = load_model(model, **loading)
-    return loaded.to("cuda") if torch.cuda.is_available() and not use_cpu else loaded
+        return load_model(model, **loading)
 
 
 def open_tokenizer(model: str, **hub: Any) -> Any:

@@ -5,21 +5,22 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from hf_quzo.workflow.run.held_out import looks_worth_taking
 from hf_quzo.workflow.run.standings import Standing, Standings
 from hf_quzo.workflow.run.task_trainer import TaskTrainer
 
-PARTS = 4
-
 
 class BestState(TrainerCallback):
-    """Scores the model after each quarter of the run, and keeps the best checkpoint."""
+    """Scores the model at even intervals of the run, and keeps the best checkpoint."""
 
     def __init__(self, standings: Standings) -> None:
         self.standings = standings
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        marks = {state.max_steps * part // PARTS for part in range(1, PARTS)}
-        can_get_worse = state.epoch >= 1 or self.standings.ordinary is not None
+        is_watched = self.standings.ordinary is not None
+        parts = looks_worth_taking(len(self.standings.rows), is_watched)
+        marks = {state.max_steps * part // parts for part in range(1, parts)}
+        can_get_worse = state.epoch >= 1 or is_watched
         if state.global_step not in marks or not can_get_worse:
             return
         standing = self.standings.at(state.global_step, kwargs["model"])

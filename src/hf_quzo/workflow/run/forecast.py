@@ -17,8 +17,8 @@ from hf_quzo.workflow.run.job import Job
 from hf_quzo.workflow.run.work import Work
 
 _ROW_TOKENS = 32
-_TIMED_ROWS = (4, 16)
-_LONG_ENOUGH = 0.5  # seconds
+_TIMED_ROWS = (8, 16)
+_LONG_ENOUGH = 0.2  # seconds
 _REPORTING = 3.0  # seconds for the metrics' libraries and the plot, whatever the model
 _TRIAL_STEPS = 6
 # What makes a trial leave no trace, whatever the real run does.

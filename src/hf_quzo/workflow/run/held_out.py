@@ -79,6 +79,11 @@ def rows_worth_scoring(task: Task, rows: list[Encoded], rows_read: int) -> int:
     return max(fewest, rows_read // _ROWS_READ_A_ROW_SCORED)
 
 
+def looks_worth_taking(rows: int, is_watched: bool) -> int:
+    """At a run's states, with the last. Few rows alone show only a collapse, and one earlier state is enough for it."""
+    return 4 if is_watched or rows >= _FEWEST_TEXTS else 2
+
+
 def evenly_spread(rows: list[Encoded], count: int) -> list[Encoded]:
     """Up to so many of the rows, in their order, with each class's share kept."""
     if len(rows) <= count:

@@ -1,4 +1,4 @@
-"""The progress bar of a run, and its clock."""
+"""The progress bar of a run, and its clocks."""
 
 import time
 from collections import deque
@@ -10,6 +10,9 @@ from transformers import TrainerCallback
 from hf_quzo.workflow.console import Console, gibibytes
 from hf_quzo.workflow.files.output import RunFolder
 from hf_quzo.workflow.run.memory import peak_memory_bytes
+
+CHECKPOINT_SECONDS = 600
+LAST_CHECKPOINT_SECONDS = 120  # a shorter stretch is not worth guarding against a failure in the final save
 
 
 class ProgressBar(TrainerCallback):
@@ -36,6 +39,22 @@ class ProgressBar(TrainerCallback):
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
+
+
+class CheckpointClock(TrainerCallback):
+    """Saves by the time and not by the steps, since a step takes anything from a blink to an hour."""
+
+    def __init__(self) -> None:
+        self.saved_at = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.saved_at = time.monotonic()
+
+    on_save = on_train_begin
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        interval = LAST_CHECKPOINT_SECONDS if state.global_step >= state.max_steps else CHECKPOINT_SECONDS
+        control.should_save = time.monotonic() - self.saved_at >= interval
 
 
 class TimeLimit(TrainerCallback):

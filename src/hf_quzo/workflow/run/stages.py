@@ -29,7 +29,7 @@ from hf_quzo.workflow.run.general_text import general_loss
 from hf_quzo.workflow.run.held_out import score_model
 from hf_quzo.workflow.run.job import Job
 from hf_quzo.workflow.run.memory import peak_memory_bytes, peak_of
-from hf_quzo.workflow.run.progress import ProgressBar, TimeLimit
+from hf_quzo.workflow.run.progress import CheckpointClock, ProgressBar, TimeLimit
 from hf_quzo.workflow.run.questions import write_questions
 from hf_quzo.workflow.run.standings import Standings
 from hf_quzo.workflow.run.task_trainer import TaskTrainer
@@ -65,7 +65,7 @@ def tune(job: Job, folder: RunFolder, max_minutes: float | None, console: Consol
     callbacks = [bar, TimeLimit(seconds, folder)]
     own_checkpoints = not job.settings.keys() & _CHECKPOINT_SETTINGS
     if own_checkpoints and not job.usual_config.load_best_model_at_end:
-        callbacks.append(best)
+        callbacks += [CheckpointClock(), best]
     trainer = job.trainer(model, job.config(folder.path), callbacks)
     del model
     trainer.data_digest = job.data_digest

@@ -21,6 +21,7 @@ from hf_quzo.training.anchors.divergence import MOST_ROWS, ROWS_A_STEP
 from hf_quzo.training.anchors.ordinary import REPLY_TOKENS as ANCHOR_TOKENS
 from hf_quzo.training.grpo import GRPOSettings
 from hf_quzo.workflow.run.forgetting import REPLY_TOKENS
+from hf_quzo.workflow.run.held_out import looks_worth_taking
 from hf_quzo.workflow.run.ordinary_prompts import PROMPTS
 
 if TYPE_CHECKING:
@@ -30,16 +31,15 @@ _SAMPLE = 200  # rows
 _ATTENTION = 3.0  # one of its products, over one of a quantized layer's
 _HEAD = 1.2  # likewise for the output layer's, with the softmax
 _SECOND_PASS = 1.5  # through a tuned block, with its gradients
-_UPDATE = 70.0
-_COPIES = 120.0  # in each step until the Jacobians are known, and then in a few
-_WHITENING = 400.0  # at steps 0, 1, 2, 4, 8 and so on
-_ROUNDING = 800.0
+_UPDATE = 50.0
+_COPIES = 90.0  # in each step until the Jacobians are known, and then in a few
+_WHITENING = 250.0  # at steps 0, 1, 2, 4, 8 and so on
+_ROUNDING = 2_000.0
 _WEIGHT_SPACE_STEP = 2.0  # for each token
 _WRITING_CALL = 25.0  # whatever the number of rows
 _CALIBRATION = 12.0  # for each of the model's features
 _LOADING = 2_000.0  # with saving, reading back, the checkpoints and the general text
 _SHORT_PROMPT = 15  # tokens of an ordinary prompt or an anchor's, after the template's shared start
-_LOOKS = 4  # at the held-out rows in mid-run
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Work:
         written = self._model.writing(rows, job.eval_batch_size, job.scorer.new_tokens(job.held_out_rows))
         work = _LOADING + 2 * (one_pass + (one_pass + written if written else 0))
         if steps > self._epoch or self._is_held:
-            work += _LOOKS * one_pass * min(_SAMPLE / max(rows, 1), 1)
+            work += looks_worth_taking(rows, job.is_watched) * one_pass * min(_SAMPLE / max(rows, 1), 1)
         if isinstance(job.data.task, Preference | Feedback):  # the untuned model's side
             work += min(steps * self._rows_per_step, job.row_count) * (self._body + self._head)
         if job.calibrates:
