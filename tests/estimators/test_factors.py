@@ -136,7 +136,7 @@ def test_a_setting_out_of_range_is_named(setting):
 def scale_after(slope, learns=True):
     target = PendingTarget("layer", next(iter(quantized_layers(quantize(tiny_model())).values())), 2, 0)
     left, right = target.factors()
-    found = Gradients(torch.tensor(1.0), loss_tokens=128, left={"layer": torch.full_like(left, slope / left.numel())})
+    found = Gradients(torch.tensor(1.0), terms=128, left={"layer": torch.full_like(left, slope / left.numel())})
     earlier = FactorSteps(torch.ones_like(left), 0 * right)
     state = FactorState()
     if not learns:

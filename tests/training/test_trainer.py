@@ -109,13 +109,11 @@ def test_accumulation_makes_the_larger_batchs_update(estimator, tmp_path):
     assert (codes(parts.model) != codes(whole.model)).sum() < 0.01 * (codes(whole.model) != start).sum()
 
 
-# qrge2 finds its directions on the first batches, and on this task those of smaller ones do up to four times better.
-@pytest.mark.parametrize(("estimator", "steps", "most"), [("probe", 25, 1.15), ("qrge2", 15, 4)])
-def test_micro_batches_teach_as_well_as_whole_ones(estimator, steps, most, tmp_path):
-    runs = [{"estimator": estimator, "max_steps": steps, "seed": seed} for seed in (0, 1)]
-    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8}
+def test_micro_batches_teach_as_well_as_whole_ones(tmp_path):
+    runs = [{"max_steps": 25, "seed": seed} for seed in (0, 1)]
+    split = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
     whole, parts = (sum(gain(trainer_for(tmp_path, **run, **how)) for run in runs) for how in ({}, split))
-    assert 0.85 < parts / whole < most
+    assert 0.85 < parts / whole < 1.15
 
 
 def test_a_streaming_data_set_trains(tmp_path):

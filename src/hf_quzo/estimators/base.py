@@ -37,6 +37,8 @@ class BatchLoss:
         parts: Losses that add up to it, each on a few of its rows, for an estimator that can take one at a time.
         rows: How many rows of the training data it holds.
         inputs: Its batch, with `input_ids` and `attention_mask` if it has them.
+        terms: How many it is the mean of, where that is not one for each scored token, as with options or pairs.
+        noise: To add to the states that enter the tuned blocks, relative to the size of a typical feature.
     """
 
     compute: Loss
@@ -46,6 +48,8 @@ class BatchLoss:
     parts: Sequence[Loss] = ()
     rows: int = 0
     inputs: Mapping[str, Any] = field(default_factory=dict)
+    terms: int | None = None
+    noise: float = 0.0
 
     def __call__(self) -> Tensor:
         return self.compute()

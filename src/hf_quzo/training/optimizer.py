@@ -19,7 +19,7 @@ from hf_quzo.quant.randomness import Stream
 from hf_quzo.training import replicas
 from hf_quzo.training.health import Health
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class QuZOOptimizer(torch.optim.Optimizer):

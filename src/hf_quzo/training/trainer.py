@@ -34,6 +34,7 @@ from hf_quzo.training.signals import StopOnSignal
 
 _MOST_TRIALS = 100  # steps in which to look for a batch that has labels
 _EXAMPLE_ROWS = 96  # from which near misses are made
+_REPEAT_NOISE = 0.3  # on a chat model's rows once they repeat, so that it also answers them in other words
 _NO_FOREIGN_OPTIMIZER = (
     "QuZOTrainer computes no gradients, so another optimizer would have nothing to apply. Remove `optimizers` and "
     "`optimizer_cls_and_kwargs`, and choose the schedule with lr_scheduler_type."
@@ -138,6 +139,12 @@ class QuZOTrainer(SavingTrainer):
         return len(self.train_dataset) if has_length(self.train_dataset) else None
 
     @property
+    def _steps_an_epoch(self) -> int:
+        """0 if the data has no length."""
+        rows_a_step = self._train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
+        return math.ceil((self._train_rows or 0) / rows_a_step)
+
+    @property
     def train_seconds(self) -> float:
         return self._optimizer.seconds if self._optimizer else 0.0
 
@@ -218,8 +225,7 @@ class QuZOTrainer(SavingTrainer):
         if self.args.world_size > 1 or not os.access(self.args.output_dir, os.W_OK):
             return LowerStates(self.model)
         lower_states = LowerStates(self.model, self.estimator.frozen_blocks, self.args.output_dir)
-        rows_a_step = self._train_batch_size * self.args.gradient_accumulation_steps
-        epoch = math.ceil((self._train_rows or 0) / rows_a_step)
+        epoch = self._steps_an_epoch
         is_repeated = self.args.max_steps > epoch if self.args.max_steps > 0 else self.args.num_train_epochs > 1
         if is_repeated:
             with contextlib.closing(self._first_steps(epoch)) as steps:
@@ -315,7 +321,13 @@ class QuZOTrainer(SavingTrainer):
             return self._rewards.loss(model, inputs["rows"], self.state, step)
         inputs = self._prepare_inputs(inputs)
         loss = self._loss_on(model, inputs, count, step.num_shards // self.args.world_size)
-        return replace(loss, rows=self._train_batch_size, inputs=inputs)
+        is_repeated = 0 < self._steps_an_epoch <= step.index
+        noise = _REPEAT_NOISE if is_repeated and self._anchors is not None else 0.0
+        return replace(loss, rows=self._train_batch_size, inputs=inputs, terms=self._loss_terms(inputs), noise=noise)
+
+    def _loss_terms(self, inputs: dict[str, Any]) -> int | None:
+        """For a subclass whose loss is a mean over something other than the scored tokens: how many there are."""
+        return None
 
     def _scored_positions(self, inputs: dict[str, Any]) -> Tensor | None:
         """The (batch, tokens) mask of the positions whose output enters the loss, if it is known without a pass."""

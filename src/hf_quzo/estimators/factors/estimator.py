@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from hf_quzo.estimators.base import BatchLoss, Estimator, Loss, Settings, Step, 
 from hf_quzo.estimators.factors.config import ProbeConfig
 from hf_quzo.estimators.factors.covariance import add_samples, whitener_of
 from hf_quzo.estimators.factors.gradients import GradientCollector, Gradients
-from hf_quzo.estimators.factors.passes import Trace, trace_loss
+from hf_quzo.estimators.factors.passes import Disturbance, Trace, trace_loss, with_noise
 from hf_quzo.estimators.factors.samples import InputSampler
-from hf_quzo.estimators.factors.scale import limit_scale
+from hf_quzo.estimators.factors.scale import limit_scale, start_scale
 from hf_quzo.estimators.factors.state import FactorState
 from hf_quzo.estimators.factors.tuned_layers import factor_targets, head_targets
 from hf_quzo.estimators.factors.update import FactorUpdate
@@ -104,24 +105,26 @@ class FactorEstimator(Estimator):
         tokens = math.ceil(SAMPLED_INPUTS / step.num_shards) if is_due else 0
         sampler = InputSampler(tokens, step.stream("inputs", step.shard))
         found = self.gradients_class(torch.zeros(()), batch.rows, input_weight=batch.input_weight / step.num_shards)
+        disturb = partial(with_noise, batch.noise, step.stream("noise", step.shard))
         for part in batch.parts or [loss]:
-            self._measure_part(part, GradientCollector(found, sampler), step)
+            self._measure_part(part, GradientCollector(found, sampler), disturb, step)
+        found.terms = batch.terms or found.terms
         found.inputs = sampler.samples()
         found.input_names = sampler.input_names
         found.output_sizes = sampler.output_sizes
         return found
 
-    def _measure_part(self, loss: Loss, collector: GradientCollector, step: Step) -> None:
+    def _measure_part(self, loss: Loss, collector: GradientCollector, disturb: Disturbance, step: Step) -> None:
         def sampled_loss() -> Tensor:
             with collector.sampler.watching([*self.layers, *self._heads]):
                 return loss()
 
         with collector.watching(self._heads):
-            trace = trace_loss(sampled_loss, self.blocks, self.lowest_block)
+            trace = trace_loss(sampled_loss, self.blocks, self.lowest_block, disturb)
         loss_tokens = int(trace.at_output.any(2).sum())
         found = collector.found
         found.loss = found.loss + trace.loss
-        found.loss_tokens += loss_tokens
+        found.terms += loss_tokens
         if trace.loss.isfinite() and loss_tokens:
             with torch.enable_grad(), collector.watching(self.layers):
                 self.propagate(trace, found, step)
@@ -152,5 +155,7 @@ class FactorEstimator(Estimator):
         self.observe(measurements)
         if any(found.inputs for found in measurements):
             self._set_rounding_inputs()
+        if not self.state.steps:
+            start_scale(self.state, self.layers, measurements)
         limit_scale(self.state, measurements, self.settings.train_rows)
         yield from FactorUpdate(self.state, self.config, measurements, learning_rate).changes(self.layers, self._heads)

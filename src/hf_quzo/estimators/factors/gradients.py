@@ -18,7 +18,7 @@ class Gradients(Measured):
     """What one shard shows, by the names of the targets. Inputs and outputs are sampled only now and then."""
 
     rows: int = 0  # of the training data
-    loss_tokens: int = 0
+    terms: int = 0  # of the loss
     left: dict[str, Tensor] = field(default_factory=dict)
     right: dict[str, Tensor] = field(default_factory=dict)  # a task head's parameters count as right factors
     inputs: dict[str, Tensor] = field(default_factory=dict)

@@ -14,6 +14,10 @@ from hf_quzo.estimators.base import Loss, Unsupported
 from hf_quzo.modeling.blocks import hidden_of, token_mixers, with_hidden, wrapping
 from hf_quzo.modeling.mlps import recomputing_mlp
 from hf_quzo.modeling.structure import present_autocast, replaced
+from hf_quzo.quant.randomness import Stream
+
+DEVIATION_OVER_MEDIAN = 1.5  # of a normal distribution's magnitudes
+Disturbance = Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -45,8 +49,16 @@ class Trace:
     below_last_mlp: Tensor = field(init=False)  # the same in the residual stream, before the last MLP
 
 
-def trace_loss(loss: Loss, blocks: nn.ModuleList, lowest: int) -> Trace:
-    """Passes under `no_grad`, such as a reference model's, are left alone."""
+def with_noise(size: float, stream: Stream, hidden: Tensor) -> Tensor:
+    """Relative to each token's median feature, since a few features are far larger than the rest."""
+    if not size:
+        return hidden
+    deviation = hidden.abs().median(2, keepdim=True).values * DEVIATION_OVER_MEDIAN
+    return hidden + size * deviation * stream.signs(hidden.shape).to(hidden)
+
+
+def trace_loss(loss: Loss, blocks: nn.ModuleList, lowest: int, disturb: Disturbance) -> Trace:
+    """`disturb` changes the tuned blocks' input. Passes under `no_grad`, such as a reference's, are left alone."""
     trace = Trace()
     leaves: list[Tensor] = []
 
@@ -60,6 +72,7 @@ def trace_loss(loss: Loss, blocks: nn.ModuleList, lowest: int) -> Trace:
         if index >= lowest:
             trace.calls.append(_block_call(blocks[index], forward, hidden.device, args, kwargs))
         if index == lowest:
+            hidden = disturb(hidden)
             trace.inputs.append(hidden.detach())
         elif index > lowest:
             trace.inputs.append(hidden.detach().to(_compact(hidden.dtype)))

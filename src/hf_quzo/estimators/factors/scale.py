@@ -10,9 +10,9 @@ from hf_quzo.estimators.factors.gradients import Gradients, total_gradient
 from hf_quzo.estimators.factors.state import FactorState
 from hf_quzo.estimators.targets import FactorTarget
 
-# A gradient from fewer loss tokens than this is noisier, so the scale starts lower in proportion, down to a floor.
-MANY_TOKENS = 256
-FEW_TOKENS_SCALE = 0.5
+# A gradient from fewer terms than this is noisier, so the rate and the first scale are lower in proportion.
+MANY_TERMS = 256
+SLOWEST_PACE = 0.5
 RATE = 0.3  # the part of a Newton step that is taken, at a learning rate of 1
 LONGEST_NEWTON_STEP = 0.4
 LEAST_FALL = 0.1  # of the largest loss
@@ -20,8 +20,9 @@ SMALLEST_SCALE = 0.05  # so that noisy slopes cannot bring a run to a halt
 
 
 def start_scale(state: FactorState, layers: list[FactorTarget], measurements: list[Gradients]) -> None:
-    loss_tokens = sum(found.loss_tokens for found in measurements)
-    state.scale = min(1.0, max(FEW_TOKENS_SCALE, loss_tokens / MANY_TOKENS))
+    terms = sum(found.terms for found in measurements)
+    state.pace = min(1.0, max(SLOWEST_PACE, terms / MANY_TERMS))
+    state.scale = state.pace
     state.learns_scale = not any(target.factors()[0].any() for target in layers)  # an earlier run's work stays its size
 
 

@@ -10,6 +10,7 @@ class FactorState:
     """Dicts go by the names of the targets, and those about inputs by the first target that reads them."""
 
     steps: int = 0
+    pace: float = 1.0  # of the learning rate
     scale: float = 1.0  # of the left factors, and of their steps
     largest_scale: float = 1.0
     rows_seen: int = 0

@@ -14,7 +14,7 @@ from hf_quzo.estimators.factors.adam import adam_direction
 from hf_quzo.estimators.factors.config import ProbeConfig
 from hf_quzo.estimators.factors.covariance import whitener_of
 from hf_quzo.estimators.factors.gradients import Gradients, total_gradient
-from hf_quzo.estimators.factors.scale import start_scale, update_scale
+from hf_quzo.estimators.factors.scale import update_scale
 from hf_quzo.estimators.factors.state import FactorState
 from hf_quzo.estimators.factors.whitening import Whitener
 from hf_quzo.estimators.targets import Change, Dense, FactorSteps, FactorTarget, Target
@@ -31,12 +31,10 @@ class FactorUpdate:
         self.state = state
         self.config = config
         self.measurements = measurements
-        self.rate = rate
+        self.rate = rate * state.pace
 
     def changes(self, layers: list[FactorTarget], heads: list[Target]) -> Iterator[tuple[Target, Change]]:
         self.state.steps += 1
-        if self.state.steps == 1:
-            start_scale(self.state, layers, self.measurements)
         rescaling = update_scale(self.state, layers, self.measurements, self.rate)
         # Beside anchors the data's own strong directions are hardly whitened, so long steps along them would overshoot.
         right_rate = self.rate * (1 + EARLY_RIGHT_STEP / (self.state.step_weight * self.state.steps**2))

@@ -62,7 +62,7 @@ def rendered(tokenizer: Any, chats: Iterable[list[dict[str, str]]]) -> list[list
     prompts = []
     for chat in chats:
         with contextlib.suppress(TemplateError):
-            prompts.append(prompt_tokens(tokenizer, {"prompt": chat}))
+            prompts.append(prompt_tokens(tokenizer, {"prompt": chat}, enable_thinking=False))
     return prompts
 
 
