@@ -1,7 +1,9 @@
 """The methods that hf_quzo is measured beside. Each takes a model's name, and returns the model and its step."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
+from tempfile import gettempdir
 from typing import Any
 
 import peft
@@ -13,6 +15,8 @@ from benchmarks.runner import clock, device
 from hf_quzo import load_model
 from hf_quzo.estimators.qrge.paper import RELATIVE_PERTURBATION
 from hf_quzo.estimators.selection import weight_size
+from hf_quzo.modeling.blocks import find_blocks
+from hf_quzo.modeling.lower_states import LowerStates
 
 FLOAT_TYPES = ("float32", "bfloat16")
 BATCH = 16
@@ -60,6 +64,15 @@ def lora(
         base.activation_checkpointing_enable()
         base.disable_input_require_grads()  # or the backward pass would go on through the frozen blocks
     return model.train(checkpointing), _adamw(model, rate)
+
+
+def lower_states_for(model: Any, batches: Iterable[dict[str, Any]]) -> LowerStates:
+    """A rival keeps its frozen blocks' output across epochs, as we do."""
+    is_frozen = (not any(part.requires_grad for part in block.parameters()) for block in find_blocks(model) or ())
+    has_adapter = isinstance(model, peft.PeftModel)  # the other rivals change every block
+    lower_states = LowerStates(model, len(list(takewhile(bool, is_frozen))) if has_adapter else 0, gettempdir())
+    lower_states.expect_all(batches)
+    return lower_states
 
 
 def straight_through(name: str, weights: str, rate: float = 1e-4) -> tuple[Any, Step]:

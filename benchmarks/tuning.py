@@ -14,9 +14,10 @@ import torch
 from transformers import TrainerCallback, set_seed
 
 from benchmarks.public_data import options_of, rows_of
-from benchmarks.rivals import BATCH, RIVALS, Step, schedule
+from benchmarks.rivals import BATCH, RIVALS, Step, lower_states_for, schedule
 from benchmarks.runner import SMALL, Result, clock
 from hf_quzo.modeling.log_probs import logits_at
+from hf_quzo.modeling.lower_states import LowerStates
 from hf_quzo.tasks import TaskOptions
 from hf_quzo.tasks.scorers.scorer import Encoded, on_device, scored_tokens
 from hf_quzo.workflow.console import Console
@@ -25,9 +26,8 @@ from hf_quzo.workflow.run.held_out import score_model
 from hf_quzo.workflow.run.job import Job
 
 LONGEST_ROW = {"squad": 160, "alpaca": 192}  # in tokens; longer training rows are left out
-TIMED_STEPS = 10
-SETTLING_STEPS = 4
 LONG_PLAN = 100
+PLANNED_AFTER = 0.35  # of a run's time. Its rate starts to fall at half of its steps.
 
 
 class AfterEachStep(TrainerCallback):
@@ -41,6 +41,27 @@ class AfterEachStep(TrainerCallback):
         self.act(state.global_step, kwargs["model"])
         if state.global_step == self.last:
             control.should_training_stop = True
+
+
+class WithinTime(TrainerCallback):
+    """Shortens a run to the steps that fit in `seconds`, at the pace of the later half of its first ones."""
+
+    def __init__(self, trainer: Any, start: float, seconds: float) -> None:
+        self.trainer = trainer
+        self.start = start
+        self.seconds = seconds
+        self.marks: list[float] = []
+        self.is_planned = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.marks.append(clock() - self.start)
+        if self.is_planned or len(self.marks) < 2 or self.marks[-1] < PLANNED_AFTER * self.seconds:
+            return
+        self.is_planned = True
+        timed = len(self.marks) // 2
+        pace = (self.marks[-1] - self.marks[-1 - timed]) / timed
+        fitting = state.global_step + max(1, int((self.seconds - self.marks[-1]) / pace))
+        self.trainer.shorten(min(fitting, state.max_steps))
 
 
 def job_for(task: str, model: str, shots: int | None = None, seed: int = 0, **settings: Any) -> Job:
@@ -90,30 +111,21 @@ def untuned(task: str, model: str = SMALL, rows: int | None = None, **job_option
     return score(job, job.load(), rows)
 
 
-def tune(task: str, steps: int, model: str = SMALL, rows: int | None = None, **job_options: Any) -> Result:
-    """By hf_quzo. What is scored is the last step's model, saved and read back."""
+def tune(
+    task: str, steps: int, model: str = SMALL, rows: int | None = None, seconds: float | None = None, **job_options: Any
+) -> Result:
+    """By hf_quzo, for `steps` or as many as fit in `seconds`. The last step's model is saved, read back and scored."""
     job = job_for(task, model, **job_options)
     with TemporaryDirectory() as folder:
         trainer = job.trainer(job.load(), job.config(folder, max_steps=steps), [])
         trainer.take_baselines()
         start = clock()
+        if seconds:
+            trainer.add_callback(WithinTime(trainer, start, seconds))
         trainer.train()
-        seconds = clock() - start
+        taken = {"steps": trainer.state.global_step, "seconds": clock() - start}
         trainer.save_model()
-        return {"steps": steps, "seconds": seconds, **score(job, job.load(folder), rows)}
-
-
-def pace(task: str, model: str = SMALL, **job_options: Any) -> Result:
-    """The seconds of one of our steps, and what the first ones take beyond that."""
-    job = job_for(task, model, **job_options)
-    marks = {}
-    stopwatch = AfterEachStep(lambda step, _: marks.update({step: clock()}), last=TIMED_STEPS)
-    with TemporaryDirectory() as folder:
-        trainer = job.trainer(job.load(calibrated=False), job.config(folder, max_steps=LONG_PLAN), [stopwatch])
-        start = clock()
-        trainer.train()
-    step = (marks[TIMED_STEPS] - marks[SETTLING_STEPS]) / (TIMED_STEPS - SETTLING_STEPS)
-    return {"step": step, "start": marks[TIMED_STEPS] - start - TIMED_STEPS * step}
+        return taken | score(job, job.load(folder), rows)
 
 
 def tune_rival(
@@ -137,8 +149,14 @@ def tune_rival(
     job.train_rows = job.scorer.with_baselines(tuned, job.train_rows, BATCH)
     start = clock()
     done = 0
-    for batch, share in schedule(job.train_rows, steps, seconds):
-        take_step(job, tuned, step, batch, share)
+    plan: Any = schedule(job.train_rows, steps, seconds)
+    lower_states = LowerStates(tuned)
+    if steps * BATCH > len(job.train_rows):
+        plan = list(plan)
+        lower_states = lower_states_for(tuned, (job.scorer.collate(batch) for batch, _ in plan))
+    for batch, share in plan:
+        with lower_states.recalling(job.scorer.collate(batch)):
+            take_step(job, tuned, step, batch, share)
         done += 1
     return {"steps": done, "seconds": clock() - start, **score(job, tuned, rows)}
 

@@ -95,26 +95,29 @@ def test_each_side_learns_in_a_benchmark_run(base):
     for method in ("lora", "straight-through"):
         runs.append(tuning.tune_rival("sst2", "int8", 20, method=method, model=base))
     assert [(run["steps"], run["rows"], run["accuracy"]) for run in runs] == [(20, 32, 1.0)] * 3
-    assert tuning.pace("sst2", base)["step"] > 0
+
+
+def test_a_run_is_shortened_to_the_steps_that_fit_its_time(base, monkeypatch):
+    ticks = iter(range(1000))
+    monkeypatch.setattr(tuning, "clock", lambda: next(ticks))
+    assert tuning.tune("sst2", 100, base, seconds=8)["steps"] == 8
 
 
 def test_we_get_twice_the_time_of_lora_and_backprop_as_much():
     def run(function, **call):
-        if function is tuning.pace:
-            return {"step": 2.0, "start": 10.0}
         if function is tuning.untuned:
             return {"loss": {"int8": 3.0, "int4": 3.2}[call["weights"]]}
         if function is tuning.tune_rival:
             return {"loss": 1.0, "seconds": 50.0, "steps": 25}
-        return {"loss": {"auto": 2.2, "backprop": 1.2}[call["estimator"]], "seconds": 0, "steps": call["steps"]}
+        return {"loss": {"auto": 2.2, "backprop": 1.2}[call["estimator"]], "seconds": call["seconds"], "steps": 9}
 
     runner = SimpleNamespace(run=run, run_once=run, seeds=1, search=False, stored={})
     row = quality.Row("e2e", Contest("e2e", "loss", 40, LoRA(1e-2, 0.5, 25)), "int4")
     cells = dict(quality.measure(runner, row))
-    assert cells["hf_quzo"] == "2.200 in 0 s (45 steps): 50%"
-    assert cells["`backprop`"] == "1.200 in 0 s (20 steps): 100%"
+    assert cells["hf_quzo"] == "2.200 in 100 s (9 steps): 50%"
+    assert cells["`backprop`"] == "1.200 in 50 s (9 steps): 100%"
     runner.stored = {"e2e": cells | {"LoRA": "2.000 ± 0.100 in 30 s (25 steps)"}}
-    assert dict(quality.measure(runner, row))["hf_quzo"] == "2.200 in 0 s (25 steps): 100%"
+    assert dict(quality.measure(runner, row))["hf_quzo"] == "2.200 in 60 s (9 steps): 100%"
     assert Contest("trec", "accuracy", 1).read_cell("50.0 in 7 s (9 steps)")["accuracy"] == 0.5
 
 

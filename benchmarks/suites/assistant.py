@@ -29,7 +29,7 @@ NEW_TOKENS = 64
 FILES = ("135M Q4_K_M", "135M Q8_0", "360M Q4_K_M", "360M Q8_0", "1.7B Q4_K_M")
 OURS = {"hf_quzo": {}, "no anchors": {"anchor_weight": 0}}  # options of `quzo train`
 LORAS = {"LoRA": False, "LoRA with anchors": True}  # whether it is held by our anchors
-LORA_FOUND = {"rate": 3e-3, "depth": 0.5, "epochs": 10}
+LORA_FOUND = {"rate": 3e-3, "depth": 0.5, "epochs": 16}
 LORA_CHOICES = {"rate": (1e-3, 3e-3, 1e-2), "depth": (0.25, 0.5, 1.0), "epochs": (6, 10, 16)}
 
 
@@ -164,15 +164,20 @@ def tune_lora(
     steps = epochs * (len(rows) // rivals.BATCH)
     tuned, step = rivals.lora(model, rivals.quickest_float_type(), rate, depth)
     examples = [TokenRow(prompt + reply, len(prompt)) for prompt, reply in rows]
-    anchors = Anchors(tuned, anchor_rows(tuned, tokenizer, examples, 0, steps)) if anchored else None
+    plan = list(rivals.schedule(rows, steps))
+    lower_states = rivals.lower_states_for(tuned, (_at_replies(tuned, batch)[0] for batch, _ in plan))
+    anchors = Anchors(tuned, anchor_rows(tuned, tokenizer, examples, 0, steps), lower_states) if anchored else None
 
     def loss(batch: list[tuple[list[int], list[int]]], index: int) -> Tensor:
-        total = _reply_loss(tuned, batch)
-        if anchors is not None:
-            total = total + anchors.loss(tuned, Step(0, index), DEFAULT_ANCHOR_WEIGHT)()
-        return total
+        with lower_states.recalling(_at_replies(tuned, batch)[0]):
+            total = _reply_loss(tuned, batch)
+        if anchors is None:
+            return total
+        held = anchors.loss(tuned, Step(0, index), DEFAULT_ANCHOR_WEIGHT)
+        with lower_states.recalling(held.inputs):
+            return total + held()
 
-    for index, (batch, share) in enumerate(rivals.schedule(rows, steps)):
+    for index, (batch, share) in enumerate(plan):
         step(partial(loss, batch, index), share)
     llama_cpp.write_gguf(tuned.merge_and_unload(), tokenizer, kind, Path(file))
     return {"file": file, "seconds": clock() - start, "steps": steps}

@@ -7,7 +7,7 @@ from benchmarks.contest import Contest, LoRA, quickest_base
 from benchmarks.llama_cpp import gguf_of
 from benchmarks.runner import SMALL, Runner
 from benchmarks.tables import Cells, mean, score_cell
-from benchmarks.tuning import pace, tune, untuned
+from benchmarks.tuning import tune, untuned
 
 CONTESTS = {
     "Alpaca, loss": Contest("alpaca", "loss", 20, LoRA(3e-3, 1.0, 12), held_out=32, most_steps=19),
@@ -31,6 +31,7 @@ ALSO_ON = {
     "Q4_K_M": ("Alpaca, loss", "snips_json, exact match", "e2e, loss", "ARC-Easy", "TREC"),
     "int4": ("TREC", "Financial PhraseBank, balanced"),
 }
+MOST_STEPS_OVER_LORA = 8
 LORA_SETTINGS = "LoRA's base, rate and depth"
 # For each column, the estimator and its time over LoRA's.
 METHODS = {"hf_quzo": ("auto", 2), "`backprop`": ("backprop", 1)}
@@ -75,10 +76,9 @@ def measure(runner: Runner, row: Row) -> Cells:
     their_start = runner.run_once(untuned, task=contest.task, weights="int8", rows=contest.rows)
     their_gain = mean(theirs, metric) - their_start[metric]
     for column, (estimator, time_ratio) in METHODS.items():
-        timed = runner.run(pace, **ours, estimator=estimator)
-        affordable = int((time_ratio * mean(theirs, "seconds") - timed["start"]) / timed["step"])
-        steps = max(1, min(affordable, contest.most_steps))
-        call = ours | {"estimator": estimator, "steps": steps, "rows": contest.rows}
+        steps = min(contest.most_steps, MOST_STEPS_OVER_LORA * int(mean(theirs, "steps")))
+        seconds = round(time_ratio * mean(theirs, "seconds"))
+        call = ours | {"estimator": estimator, "steps": steps, "seconds": seconds, "rows": contest.rows}
         runs = [runner.run(tune, **call, seed=seed) for seed in range(runner.seeds)]
         gain = mean(runs, metric) - before[metric]
         share = f"{gain / their_gain:.0%}" if their_gain else "no gain to compare with"

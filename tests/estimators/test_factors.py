@@ -13,6 +13,7 @@ from hf_quzo.estimators.factors.adam import MOMENTUM, SQUARE_MEMORY, adam_direct
 from hf_quzo.estimators.factors.gradients import Gradients
 from hf_quzo.estimators.factors.scale import limit_scale, start_scale, update_scale
 from hf_quzo.estimators.factors.state import FactorState
+from hf_quzo.estimators.factors.update import FactorUpdate
 from hf_quzo.estimators.factors.whitening import Whitener, principal_components
 from hf_quzo.estimators.targets import FactorSteps, PendingTarget
 from hf_quzo.quant import quantized_layers
@@ -77,7 +78,7 @@ def test_whitening_is_the_damped_inverse_root_of_the_covariance():
     ("estimator", "weights", "lowest"), [("probe", "int8", 7), ("probe", "int4", 7), ("backprop", "int4", 2)]
 )
 def test_text_is_learnt_in_all_projections_of_the_top_blocks_and_rounded_in(estimator, weights, lowest, tmp_path):
-    trainer = trainer_for(tmp_path, **text_run(estimator=estimator, weights=weights, max_steps=12))
+    trainer = trainer_for(tmp_path, **text_run(estimator=estimator, weights=weights, max_steps=16))
     assert gain(trainer) > 0.3
     assert [int(name.split(".")[2]) for name in tuned_layers(trainer.model)] == sorted(7 * [*range(lowest, BLOCKS)])
     assert all(layer.pending_left is None for layer in quantized_layers(trainer.model).values())
@@ -95,7 +96,7 @@ def test_an_adapter_is_tuned_in_the_top_blocks(tmp_path):
 def test_a_head_that_scores_every_token_learns(tmp_path):
     model = tiny_model(auto_class=hf.AutoModelForTokenClassification)
     data = [row | {"labels": [token % 2 for token in row["input_ids"]]} for row in rows()]
-    trainer = trainer_for(tmp_path, model=model, with_={"train_dataset": data, "eval_dataset": data}, max_steps=12)
+    trainer = trainer_for(tmp_path, model=model, with_={"train_dataset": data, "eval_dataset": data}, max_steps=16)
     assert gain(trainer) > 0.3
     assert trainer.estimator.name == "probe"
 
@@ -162,3 +163,10 @@ def test_the_scale_rises_no_further_once_rows_repeat():
         state.scale = scale
         limit_scale(state, [Gradients(torch.tensor(1.0), rows=16)], train_rows=32)
         assert state.largest_scale == limit
+
+
+def test_a_step_with_few_terms_halves_the_rate():
+    for terms, pace in [(16, 0.5), (192, 0.75), (4000, 1.0)]:
+        state = FactorState()
+        start_scale(state, [], [Gradients(torch.tensor(1.0), terms=terms)])
+        assert FactorUpdate(state, ProbeConfig(), [], 2.0).rate == 2 * pace

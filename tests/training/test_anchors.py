@@ -118,3 +118,11 @@ def test_a_template_that_refuses_a_plain_greeting_does_not_end_the_run(tmp_path)
     assert not logged(trained(tmp_path, with_={"processing_class": tokenizer}, max_steps=1), "anchor_loss")
     with pytest.raises(QuZOError, match="refuses a plain question"):
         trained(tmp_path, with_={"processing_class": tokenizer}, anchor_weight=1.0)
+
+
+def test_a_held_models_rows_get_noise_once_they_repeat(tmp_path, monkeypatch):
+    noisy = logged(trained(tmp_path, **with_anchors(max_steps=5)), "loss")
+    monkeypatch.setattr("hf_quzo.training.trainer._REPEAT_NOISE", 0.0)
+    plain = logged(trained(tmp_path, **with_anchors(max_steps=5)), "loss")
+    assert noisy[:4] == plain[:4]
+    assert noisy[4] != plain[4]

@@ -118,7 +118,7 @@ def test_micro_batches_teach_as_well_as_whole_ones(tmp_path):
 
 def test_a_streaming_data_set_trains(tmp_path):
     stream = datasets.Dataset.from_list(rows()).to_iterable_dataset()
-    assert gain(trainer_for(tmp_path, with_={"train_dataset": stream}, max_steps=10)) > 0.3
+    assert gain(trainer_for(tmp_path, with_={"train_dataset": stream}, max_steps=10, learning_rate=4)) > 0.3
 
 
 def test_an_id_plain_arguments_and_model_init_are_taken(tmp_path):
@@ -167,7 +167,7 @@ def test_probe_follows_a_custom_differentiable_loss(tmp_path):
     def prefer_token_99(outputs, labels, num_items_in_batch):
         return -outputs.logits[:, 2].log_softmax(1)[:, 99].mean()
 
-    trainer = trainer_for(tmp_path, with_={"compute_loss_func": prefer_token_99}, max_steps=15)
+    trainer = trainer_for(tmp_path, with_={"compute_loss_func": prefer_token_99}, max_steps=15, learning_rate=4)
     assert gain(trainer) > 1
     assert trainer.estimator.name == "probe"
 
@@ -198,14 +198,15 @@ def test_a_non_finite_loss_skips_its_update(estimator, tmp_path, caplog):
 def test_persistent_divergence_stops_the_run_with_advice(tmp_path):
     with pytest.raises(DivergenceError, match="not finite for 10 steps"):
         trained(tmp_path, trainer=spoiling(range(99)), max_steps=20)
-    learnt = trained(tmp_path, max_steps=50).model
+    learnt = trained(tmp_path, max_steps=50, learning_rate=4).model
     with pytest.raises(DivergenceError, match="learning_rate="):
         trained(tmp_path, model=learnt, estimator="qrge2", pending_rank=0, learning_rate=0.1, max_steps=80)
 
 
 def test_a_batch_without_labels_does_no_harm(tmp_path):
     blank = [row | {"labels": [-100] * len(row["labels"])} for row in rows(count=16)]
-    trainer = trainer_for(tmp_path, with_={"train_dataset": blank + rows()}, train_sampling_strategy="sequential")
+    settings = {"train_sampling_strategy": "sequential", "learning_rate": 4}
+    trainer = trainer_for(tmp_path, with_={"train_dataset": blank + rows()}, **settings)
     assert gain(trainer) > 0.1
     assert trainer.estimator.name == "probe"
 

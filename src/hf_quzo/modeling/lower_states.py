@@ -57,12 +57,13 @@ class LowerStates:
         rows = right_padded_rows(inputs) if self._blocks else None
         if rows is None:
             return False
-        size = 4 * sum(map(len, rows)) * self._model.config.get_text_config().hidden_size
+        new_rows = [row for row in dict.fromkeys(map(tuple, rows)) if row not in self._groups]
+        size = 4 * sum(map(len, new_rows)) * self._model.config.get_text_config().hidden_size
         if self._reserved_bytes + size > min(MOST_BYTES, shutil.disk_usage(self._folder).free // 2):
             return False
         self._reserved_bytes += size
-        for indices in row_groups(rows, self._model):
-            group = [row for row in dict.fromkeys(tuple(rows[index]) for index in indices) if row not in self._groups]
+        for indices in row_groups(new_rows, self._model):
+            group = [new_rows[index] for index in indices]
             self._groups |= dict.fromkeys(group, group)
         return True
 

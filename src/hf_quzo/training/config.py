@@ -13,6 +13,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.estimators import ESTIMATORS, Estimator, Settings
 from hf_quzo.modeling.quantization_record import check_activations
 from hf_quzo.quant.grids import grid_named
+from hf_quzo.quant.layouts.blocks import cpu_outruns
 
 HOLD_THEN_DECAY = SchedulerType.WARMUP_STABLE_DECAY
 DEFAULT_ANCHOR_WEIGHT = 2.0
@@ -91,6 +92,8 @@ class QuZOConfig(TrainingArguments):
         self.activation_checkpointing = self.gradient_checkpointing = self.bf16 = self.fp16 = False
         if self.neftune_noise_alpha is not None:
             raise QuZOError("NEFTune's noise would drown the perturbations. Remove neftune_noise_alpha.")
+        if torch.backends.mps.is_available() and not self.use_cpu:
+            self.use_cpu = cpu_outruns(torch.device("mps"))  # by its integer kernels
         self.dataloader_pin_memory &= torch.cuda.is_available()
         super().__post_init__()
         self.mixed_precision = "no"
