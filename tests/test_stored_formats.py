@@ -40,8 +40,9 @@ def test_a_stored_checkpoint_resumes(version, expected, tmp_path):
     assert logged(trainer, "loss")[3] == pytest.approx(float(stored.model(**fourth_batch).loss.detach()), abs=1e-4)
 
 
-def test_a_stored_run_of_probe_goes_on_from_its_moments_as_it_did(tmp_path):
-    stored = ROOT / "tests/stored/optimizer-v3"
+@pytest.mark.parametrize("sample", ["optimizer-v3", "optimizer-v4"])
+def test_a_stored_run_of_probe_goes_on_from_its_moments_as_it_did(sample, tmp_path):
+    stored = ROOT / "tests/stored" / sample
     trainer = trainer_for(tmp_path, model=load_model(ROOT / "tests/stored/v2/model"), max_steps=8, pending_rank=2)
     trainer.train(str(shutil.copytree(stored / "checkpoint-3", tmp_path / "checkpoint-3")))
     assert trainer.estimator.state.steps == 8
