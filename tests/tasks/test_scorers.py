@@ -66,21 +66,13 @@ def test_a_mask_in_a_users_text_is_not_the_templates():
     assert scorer.encoder.tokenizer.decode(batch["input_ids"][0, : batch["positions"][0]]).endswith("here is ")
 
 
-@pytest.mark.parametrize("arch", ["llama", "t5"])
+@pytest.mark.parametrize(("second", "parts"), [(["p", "qr"], 2), (["p", "q", "rs"], 1)])
 @torch.no_grad()
-def test_multiple_choice_is_tuned_on_the_right_option_alone_and_still_predicts_among_all(arch):
-    rows = [{"question": "Q", "choices": options, "answer": "B"} for options in (["x", "a long one"], ["p", "q", "rs"])]
-    model, scorer, encoded = prepared(rows, arch)
-    losses = []
-    for row in encoded:
-        before, right = row.context.before, row.answers[1]
-        ids, labels = (before, right) if arch == "t5" else (before + right, [-100] * len(before) + right)
-        losses.append(model(torch.tensor([ids]), labels=torch.tensor([labels])).loss)
-    tuning = scorer.for_tuning()
-    batch = tuning.collate(encoded)
-    assert len(batch["input_ids"]) == 2
-    torch.testing.assert_close(tuning.loss(model, batch), sum(losses) / 2)
-    assert tuning.predict(model, encoded) == scorer.predict(model, encoded)
+def test_questions_have_a_loss_each_if_they_have_as_many_options(second, parts):
+    rows = [{"question": "Q", "choices": options, "answer": "B"} for options in (["x", "a long one"], second)]
+    model, scorer, encoded = prepared(rows)
+    alone = torch.stack([scorer.loss(model, scorer.collate([row])) / 2 for row in encoded])
+    torch.testing.assert_close(scorer.row_losses(model, scorer.collate(encoded)), alone.view(parts, -1).sum(1))
 
 
 def test_packed_text_has_each_token_but_the_first_as_a_target_once():

@@ -43,6 +43,12 @@ def test_the_rows_that_are_scored_are_as_many_as_their_interval_needs(rare_every
     assert job.data.summary()["held_out_rows"] == sum(scored)
 
 
+@pytest.mark.parametrize(("rows", "steps"), [(10, 40), (48, 48), (200, 100), (1_000, 114)])
+def test_few_chats_get_many_epochs(rows, steps, base):
+    data = [{"prompt": f"{n}", "completion": f"it is {n}"} for n in range(rows)]
+    assert Job.prepare(base, *read_job(data, None, None, None, {}), None).planned_steps() == steps
+
+
 def test_rows_that_the_user_gave_are_all_scored(base):
     found = workflow.train(base, labelled(20), eval_data=labelled(300), max_steps=2, dry_run=True, quiet=True)
     assert found["data"]["held_out_rows"] == 300

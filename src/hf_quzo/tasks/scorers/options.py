@@ -10,7 +10,7 @@ from hf_quzo.modeling.log_probs import token_log_probs
 from hf_quzo.modeling.rows import row_sums
 from hf_quzo.tasks.metrics import Prediction
 from hf_quzo.tasks.scorers.encoding import Encoder
-from hf_quzo.tasks.scorers.scorer import Batch, Encoded, RowScorer, Scorer, on_device, scored_tokens
+from hf_quzo.tasks.scorers.scorer import Batch, Encoded, Scorer, on_device, scored_tokens
 from hf_quzo.tasks.task import Example, UnusableRow
 
 
@@ -26,9 +26,6 @@ class OptionScorer(Scorer):
         return Encoded(example, self.encoder.context(example.prompt, max(map(len, options)), answer=answer), options)
 
     def collate(self, rows: list[Encoded]) -> Batch:
-        return self._all_options(rows)
-
-    def _all_options(self, rows: list[Encoded]) -> Batch:
         sequences = [self.encoder.sequences(row.context, option)[0] for row in rows for option in row.answers]
         counts = torch.tensor([len(row.answers) for row in rows])
         is_option = torch.arange(int(counts.max())) < counts[:, None]
@@ -38,15 +35,19 @@ class OptionScorer(Scorer):
     def loss(self, model: Any, batch: Batch) -> Tensor:
         return torch.nn.functional.cross_entropy(self._option_scores(model, batch), batch["golds"])
 
+    def row_losses(self, model: Any, batch: Batch) -> Tensor:
+        """A part stands for an equal run of the batch's sequences, so questions of uneven size make just one."""
+        if not batch["is_option"].all():
+            return super().row_losses(model, batch)
+        losses = torch.nn.functional.cross_entropy(self._option_scores(model, batch), batch["golds"], reduction="none")
+        return losses / len(losses)
+
     def log_probs(self, model: Any, rows: list[Encoded]) -> Tensor:
         """Of every option, as (rows, options), with -inf where a row has fewer."""
-        return self._option_scores(model, on_device(self._all_options(rows), model)).log_softmax(1)
-
-    def for_tuning(self) -> Scorer:
-        return RightOptionScorer(self.encoder)
+        return self._option_scores(model, on_device(self.collate(rows), model)).log_softmax(1)
 
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]:
-        batch = on_device(self._all_options(rows), model)
+        batch = on_device(self.collate(rows), model)
         confidences, choices = self._option_scores(model, batch).softmax(1).max(1)
         return [Prediction(*pair) for pair in zip(choices.tolist(), confidences.tolist(), strict=True)]
 
@@ -55,19 +56,3 @@ class OptionScorer(Scorer):
         totals = row_sums(log_probs, batch["rows"], len(batch["input_ids"]))
         scores = log_probs.new_full(batch["is_option"].shape, -math.inf)
         return scores.masked_scatter(batch["is_option"], totals / batch["rows"].bincount())
-
-
-class RightOptionScorer(RowScorer, OptionScorer):
-    """Learns to write the right option, and never runs the wrong ones.
-
-    Under the softmax the options' gradients nearly cancel, while the noise of their estimates adds up.
-    """
-
-    def collate(self, rows: list[Encoded]) -> Batch:
-        right = [row.answers[row.example.gold or 0] for row in rows]
-        return self._pack([self.encoder.sequences(row.context, ids)[0] for row, ids in zip(rows, right, strict=True)])
-
-    def row_losses(self, model: Any, batch: Batch) -> Tensor:
-        log_probs = token_log_probs(model, *scored_tokens(batch), batch["targets"])
-        lengths = batch["rows"].bincount()
-        return -row_sums(log_probs, batch["rows"], len(lengths)) / lengths / len(lengths)

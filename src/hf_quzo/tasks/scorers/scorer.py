@@ -55,8 +55,7 @@ class Encoded:
 class Scorer(ABC):
     """A task for one tokenizer and family of model.
 
-    To train, give a Trainer `encode_all(examples)[0]` as its data, `collate` as its collator and `loss` as its loss,
-    both from `for_tuning()`.
+    To train, give a Trainer `encode_all(examples)[0]` as its data, `collate` as its collator and `loss` as its loss.
     """
 
     encoder: Encoder
@@ -87,10 +86,6 @@ class Scorer(ABC):
 
     @abstractmethod
     def _predict_batch(self, model: Any, rows: list[Encoded]) -> list[Prediction]: ...
-
-    def for_tuning(self) -> "Scorer":
-        """The scorer whose `collate` and `loss` suit tuning by forward passes."""
-        return self
 
     def with_baselines(self, model: Any, rows: list[Encoded], batch_size: int) -> list[Encoded]:
         """The training rows, with whatever the loss needs to know of the untuned model."""

@@ -14,7 +14,8 @@ from hf_quzo.modeling.batch_sizes import batches_within, tokens_at_once
 from hf_quzo.modeling.log_probs import hidden_and_head
 from hf_quzo.tasks.intervals import share_interval
 from hf_quzo.tasks.text_match import f1_of, words
-from hf_quzo.training.sampling import complete, padded, prompt_tokens
+from hf_quzo.training.anchors.ordinary import rendered
+from hf_quzo.training.sampling import complete, padded
 from hf_quzo.workflow.run.ordinary_prompts import PROMPTS
 
 REPLY_TOKENS = 32
@@ -114,19 +115,13 @@ def _probs_along(model: Any, rows: list[tuple[list[int], list[int]]]) -> Iterato
 
 def encode_prompts(tokenizer: Any, context_length: int | None) -> dict[str, list[int]]:
     """Those prompts that the model's chat template takes, and that fit its context."""
-    from jinja2 import TemplateError
-
-    if not tokenizer.chat_template:
-        return {}
-    encoded = {}
-    for prompt in PROMPTS:
-        try:
-            ids = prompt_tokens(tokenizer, {"prompt": [{"role": "user", "content": prompt}]}, enable_thinking=False)
-        except TemplateError:
-            continue
-        if context_length is None or len(ids) + REPLY_TOKENS <= context_length:
-            encoded[prompt] = ids
-    return encoded
+    room = (context_length or math.inf) - REPLY_TOKENS
+    return {
+        prompt: ids
+        for prompt in PROMPTS
+        for ids in rendered(tokenizer, [[{"role": "user", "content": prompt}]])
+        if len(ids) <= room
+    }
 
 
 def _with_the_rest(probs: Tensor) -> Tensor:

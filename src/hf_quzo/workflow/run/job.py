@@ -167,7 +167,7 @@ class Job:
         if self.data.passages:  # a fact has only a few rows, and must be met many times
             return min(max(8 * epoch, 30), _MOST_DOCUMENT_STEPS)
         if isinstance(self.data.task, Generation):
-            for_few_rows = min(max(12 * epoch, 30), 60)
+            for_few_rows = min(max(16 * epoch, 40), 100)  # a chat model is held better by more steps
             return min(max(2 * epoch, for_few_rows), 250)
         classes = len(self.data.task.labels) if isinstance(self.data.task, Classification) else 0
         return min(max(4 * epoch, 60), max(250, 10 * classes))

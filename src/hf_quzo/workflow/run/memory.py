@@ -9,7 +9,8 @@ import psutil
 import torch
 
 from hf_quzo.estimators import ProbeConfig
-from hf_quzo.modeling.batch_sizes import CPU_BYTES, activation_bytes, cache_bytes
+from hf_quzo.modeling.batch_sizes import activation_bytes, cache_bytes, tokens_at_once
+from hf_quzo.modeling.decoding import TOKENS_IN_A_PASS
 from hf_quzo.modeling.loading import default_dtype
 from hf_quzo.modeling.recipes import plan_modules
 from hf_quzo.modeling.rows import DEVICE_FACTOR, TOKENS_AT_ONCE
@@ -28,7 +29,11 @@ def peak_of(job: "Job") -> int:
     every = job.train_rows + job.held_out_rows
     longest = max(row.length * row.sequences for row in every)
     new_tokens = job.scorer.new_tokens(job.held_out_rows)
-    written = job.eval_batch_size * (longest + new_tokens) if new_tokens else 0
+    written = 0
+    if new_tokens:
+        length = max(len(row.context.before) for row in job.held_out_rows) + new_tokens
+        fitting = max(tokens_at_once(job.skeleton, writes=True) // length, 1)
+        written = length * min(fitting, job.eval_batch_size, len(job.held_out_rows))
     rows = job.usual_config.per_device_train_batch_size
     tokens = tokens_of_a_pass(rows, longest) if job.takes_parts else rows * longest
     return predicted_peak(job.skeleton, job.usual_config.weights, tokens, written)
@@ -55,11 +60,9 @@ def predicted_peak(model: Any, weights: str | None, tokens: int, written: int = 
     size = (dtype or config.dtype or torch.float32).itemsize
     plan = saved.get("modules") or plan_modules(model, grid_named(weights or "int8").name)
     stored = saved.get("file_bytes") or _stored_bytes(model, plan, size)
-    writing = written * (activation_bytes(model) + cache_bytes(model))
-    if torch.cuda.is_available():
-        return int(stored + max(_step_bytes(model, tokens), writing))
-    libraries = psutil.Process().memory_info().rss + WORKING_MEMORY
-    return int(stored + max(_step_bytes(model, tokens), min(writing, CPU_BYTES)) + libraries)
+    writing = written * cache_bytes(model) + min(written, TOKENS_IN_A_PASS) * activation_bytes(model)
+    libraries = 0 if torch.cuda.is_available() else psutil.Process().memory_info().rss + WORKING_MEMORY
+    return int(stored + max(_step_bytes(model, tokens), writing) + libraries)
 
 
 def _step_bytes(model: Any, tokens: int) -> float:

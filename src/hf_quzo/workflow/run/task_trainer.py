@@ -28,11 +28,10 @@ class TaskTrainer(QuZOTrainer):
 
     def __init__(self, job: "Job", model: Any, config: QuZOConfig, callbacks: list[TrainerCallback]) -> None:
         self.job = job
-        self._objective = job.scorer.for_tuning()
         super().__init__(
             model,
             config,
-            data_collator=partial(_collate, self._objective),
+            data_collator=partial(_collate, job.scorer),
             train_dataset=job.train_rows,
             eval_dataset=job.held_out_rows,
             processing_class=job.tokenizer,
@@ -75,23 +74,26 @@ class TaskTrainer(QuZOTrainer):
         self._optimizer.finish(self.model)
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
-        return self._objective.loss(model, inputs)
+        return self.job.scorer.loss(model, inputs)
 
     def _row_losses(self, model: Any, inputs: dict[str, Any]) -> Loss:
-        return partial(self._objective.row_losses, model, inputs)
+        return partial(self.job.scorer.row_losses, model, inputs)
 
     def _partial_losses(self, model: Any, inputs: dict[str, Any], count: Any) -> list[Loss]:
         rows = inputs["encoded"]
         groups = row_groups([row.tokens for row in rows], model)
         if len(groups) < 2:
             return []
-        total = sum(map(self._objective.weight_of, rows))
+        total = self._loss_terms(inputs)
 
         def loss_on(group: list[Encoded]) -> Tensor:
-            share = sum(map(self._objective.weight_of, group)) / total
-            return share * self._objective.loss(model, self._prepare_inputs(self._objective.collate(group)))
+            share = sum(map(self.job.scorer.weight_of, group)) / total
+            return share * self.job.scorer.loss(model, self._prepare_inputs(self.job.scorer.collate(group)))
 
         return [partial(loss_on, [rows[index] for index in group]) for group in groups]
+
+    def _loss_terms(self, inputs: dict[str, Any]) -> int:
+        return sum(map(self.job.scorer.weight_of, inputs["encoded"]))
 
     def _scored_positions(self, inputs: dict[str, Any]) -> Tensor:
         scored = torch.zeros_like(inputs.get("decoder_input_ids", inputs["input_ids"]), dtype=torch.bool)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from hf_quzo.workflow.run.job import Job
 
 _SAMPLE = 200  # rows
-_ATTENTION = 3.0  # one of its products, over one of a quantized layer's
+_ATTENTION = 2.5  # one of its products, over one of a quantized layer's
 _HEAD = 1.2  # likewise for the output layer's, with the softmax
 _SECOND_PASS = 1.5  # through a tuned block, with its gradients
 _UPDATE = 50.0
