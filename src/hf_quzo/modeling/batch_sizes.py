@@ -14,9 +14,15 @@ _SHARE_OF_FREE_MEMORY = 0.5
 Item = TypeVar("Item")
 
 
+def layer_shapes(model: Any) -> list[torch.Size]:
+    """Of the weights of the blocks' linear layers."""
+    layers: dict[str, Any] = block_layers(model)
+    return [layer.weight.shape for layer in layers.values()]
+
+
 def activation_bytes(model: Any) -> int:
     """For each token, of the activations that are alive at once in a forward pass."""
-    widest = max((max(layer.weight.shape) for layer in block_layers(model).values()), default=0)  # type: ignore[arg-type]
+    widest = max(map(max, layer_shapes(model)), default=0)
     width = model.get_input_embeddings().weight.shape[1]
     return 4 * (4 * widest + 6 * width)
 

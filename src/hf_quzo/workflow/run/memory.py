@@ -9,12 +9,12 @@ import psutil
 import torch
 
 from hf_quzo.estimators import ProbeConfig
-from hf_quzo.modeling.batch_sizes import activation_bytes, cache_bytes, tokens_at_once
+from hf_quzo.modeling.batch_sizes import activation_bytes, cache_bytes, layer_shapes, tokens_at_once
 from hf_quzo.modeling.decoding import TOKENS_IN_A_PASS
 from hf_quzo.modeling.loading import default_dtype
 from hf_quzo.modeling.recipes import plan_modules
 from hf_quzo.modeling.rows import DEVICE_FACTOR, TOKENS_AT_ONCE
-from hf_quzo.modeling.structure import block_layers, body_of
+from hf_quzo.modeling.structure import body_of
 from hf_quzo.quant.fitting import stored_grid
 from hf_quzo.quant.grids import grid_named
 
@@ -70,7 +70,7 @@ def _step_bytes(model: Any, tokens: int) -> float:
     depth = ProbeConfig().depth
     width = model.get_input_embeddings().weight.shape[1]
     inputs = 2 * width * depth * model.config.get_text_config().num_hidden_layers
-    features = depth * sum(sum(layer.weight.shape) for layer in block_layers(model).values())  # type: ignore[arg-type]
+    features = depth * sum(map(sum, layer_shapes(model)))
     return tokens * (activation_bytes(model) + inputs) + _STATE_A_FEATURE * features
 
 

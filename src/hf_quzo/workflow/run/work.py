@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from hf_quzo.estimators import ProbeConfig
 from hf_quzo.estimators.probe.estimator import STEPS_BETWEEN_COPIES
 from hf_quzo.estimators.probe.jacobians import KNOWN_AFTER
-from hf_quzo.modeling.structure import block_layers
+from hf_quzo.modeling.batch_sizes import layer_shapes
 from hf_quzo.tasks import Feedback, Preference, Rewarded
 from hf_quzo.tasks.cells import shared_length
 from hf_quzo.tasks.scorers import Encoded
@@ -51,7 +51,7 @@ class _Model:
 
     @classmethod
     def of(cls, model: Any) -> "_Model":
-        weights = max(sum(math.prod(layer.weight.shape) for layer in block_layers(model).values()), 1)  # type: ignore[arg-type]
+        weights = max(sum(map(math.prod, layer_shapes(model))), 1)
         words, width = model.get_input_embeddings().weight.shape
         blocks = model.config.get_text_config().num_hidden_layers
         return cls(_ATTENTION * blocks * width / weights, _HEAD * words * width / weights)
