@@ -66,6 +66,7 @@ def _takes_tokens_in_any_order(model: Any, longest: int) -> bool:
     return is_plain and not any(map(needs_every_token, find_blocks(model) or ()))
 
 
+@torch.inference_mode()
 def _write(
     model: Any, prompts: list[Tokens], completions: list[Tokens], length: int, extend: Callable[..., list[int]]
 ) -> None:
