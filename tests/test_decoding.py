@@ -3,7 +3,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from tiny import tiny_model, tiny_tokenizer
 
-from hf_quzo.modeling import decoding
+from hf_quzo.modeling import batch_sizes, decoding
 from hf_quzo.modeling.decoding import decode
 from hf_quzo.modeling.packing import CAUSAL_FAMILIES
 from hf_quzo.quant.kernels import cpu
@@ -25,7 +25,7 @@ def small_steps(monkeypatch):
     monkeypatch.setattr(decoding, "USUAL_LENGTH", 1)
 
 
-def assert_decodes_as_whole_passes_do(model):
+def assert_decodes_as_whole_passes_do(model, tolerance=1e-4):
     seen = [[] for _ in PROMPTS]
 
     def choose(logits, rows):
@@ -36,7 +36,7 @@ def assert_decodes_as_whole_passes_do(model):
     completions = decode(model, PROMPTS, 7, is_over, choose)
     for prompt, completion, logits in zip(PROMPTS, completions, seen, strict=True):
         expected = model(input_ids=torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-        torch.testing.assert_close(torch.stack(logits), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(torch.stack(logits), expected, atol=tolerance, rtol=tolerance)
         assert completion == expected.argmax(1).tolist()
         assert not any(is_over([token]) for token in completion[:-1])
         assert is_over(completion) or len(completion) == 7
@@ -48,6 +48,18 @@ def test_each_token_is_chosen_from_the_models_own_logits(name, has_kernel, monke
     monkeypatch.setattr(cpu, "lanes", cpu.lanes if has_kernel else list)
     sizes = {} if name in ("gpt2", "gpt_neox", "opt") else SMALL_HEADS
     assert_decodes_as_whole_passes_do(tiny_model(name, **sizes))
+
+
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_a_large_cache_is_kept_in_half_precision(has_kernel, monkeypatch):
+    model = tiny_model()
+    whole = batch_sizes.cache_bytes(model)
+    monkeypatch.setattr(cpu, "lanes", cpu.lanes if has_kernel else list)
+    monkeypatch.setattr(batch_sizes, "LARGE_CACHE", 0)
+    assert batch_sizes.cache_bytes(model) == whole / 2
+    assert_decodes_as_whole_passes_do(model, 5e-3)
+    with pytest.raises(AssertionError):
+        assert_decodes_as_whole_passes_do(model, 1e-5)
 
 
 def test_an_adapter_takes_part():

@@ -19,3 +19,4 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: bash .ci/run
       - run: make test-oldest
+      - run: make triton-check

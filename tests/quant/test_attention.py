@@ -73,3 +73,12 @@ def test_extreme_scores_stay_finite_and_a_nan_comes_through():
     key[152, 0, 3] = torch.nan
     is_nan = attend(query, key, value, sequences(), SCALE, None).isnan().any(2)
     assert is_nan.nonzero().tolist() == [[152, 0], [153, 0], [154, 0]]
+
+
+@pytest.mark.parametrize("size", [20, 64])
+@torch.no_grad()
+def test_keys_and_values_in_half_precision_are_read_exactly(size):
+    query, *stored = operands(1, size)
+    halves = [part.half() for part in stored]
+    expected = attend(query, *(part.float() for part in halves), sequences(), SCALE, None)
+    assert torch.equal(attend(query, *halves, sequences(), SCALE, None), expected)

@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
+from hf_quzo.modeling.packing import CAUSAL_FAMILIES
 from hf_quzo.modeling.structure import block_layers
 
 CPU_BYTES = 640 * 2**20  # larger batches gain little, and would set a run's peak
+LARGE_CACHE = 2**15  # numbers for each token
 _SHARE_OF_FREE_MEMORY = 0.5
 
 Item = TypeVar("Item")
@@ -29,11 +31,21 @@ def activation_bytes(model: Any) -> int:
 
 def cache_bytes(model: Any) -> int:
     """For each token, of the keys and values that writing keeps."""
+    return _cached_numbers(model) * cache_dtype(model).itemsize
+
+
+def cache_dtype(model: Any) -> torch.dtype:
+    """A large cache of our own is kept in half precision, as llama.cpp keeps it."""
+    is_ours = model.config.model_type in CAUSAL_FAMILIES and model.dtype == torch.float32
+    return torch.float16 if is_ours and _cached_numbers(model) > LARGE_CACHE else model.dtype
+
+
+def _cached_numbers(model: Any) -> int:
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     key_share = (getattr(config, "num_key_value_heads", None) or heads) / heads
     width = model.get_input_embeddings().weight.shape[1]
-    return int(2 * config.num_hidden_layers * width * key_share * model.dtype.itemsize)
+    return int(2 * config.num_hidden_layers * width * key_share)
 
 
 def tokens_at_once(model: Any, *, writes: bool = False) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hf_quzo.modeling.attention import attending_with, attention_modules
+from hf_quzo.modeling.batch_sizes import cache_dtype
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.kv_cache import KVCache, Span
 from hf_quzo.modeling.log_probs import generate_greedily
@@ -73,7 +74,7 @@ def _write(
     passes = list(_passes(prompts))
     distinct = sum(span.stop - span.start for spans in passes for span in spans)
     capacity = distinct + len(prompts) * min(length - 1, USUAL_LENGTH)
-    cache = KVCache(len(prompts), max(map(len, prompts)) + length, capacity)
+    cache = KVCache(len(prompts), max(map(len, prompts)) + length, capacity, cache_dtype(model))
 
     def logits_after(spans: list[Span]) -> Tensor:
         """For those that reach the end of their rows."""

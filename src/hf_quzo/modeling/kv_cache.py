@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hf_quzo.modeling.attention import attend_by_kernel, own_attention, suits_kernel
 from hf_quzo.quant.kernels.attention import Sequences
 
-_GAP = 16  # between tokens; at a distance that is a power of 2, they would evict each other from a CPU's cache
+_GAP = 32  # between tokens; at a distance that is a power of 2, they would evict each other from a CPU's cache
 
 
 class Span(NamedTuple):
@@ -31,9 +31,11 @@ class KVCache:
         rows: How many there are.
         longest: The most tokens that a row can come to.
         capacity: The tokens to make room for at first.
+        dtype: To store them in.
     """
 
-    def __init__(self, rows: int, longest: int, capacity: int) -> None:
+    def __init__(self, rows: int, longest: int, capacity: int, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._places = np.zeros((rows, longest), np.int64)
         self._capacity = capacity
         self._new = slice(0, 0)  # the places of this pass's tokens
@@ -58,7 +60,7 @@ class KVCache:
         """An attention function, as `attending_with` takes it."""
         stored = self._with_room(module, key)
         stored[:, :, self._new] = torch.cat([key, value])
-        if stored.dtype == torch.float32 and suits_kernel(query, value, options):
+        if stored.dtype != torch.bfloat16 and suits_kernel(query, value, options):
             return attend_by_kernel(query, *stored.chunk(2), self._sequences, options), None
         groups = [list(group) for _, group in itertools.groupby(self._spans, lambda span: span.stop - span.start)]
         queries = query.split([sum(span.stop - span.start for span in group) for group in groups], 2)
@@ -69,7 +71,7 @@ class KVCache:
         old = self._stored.get(module)
         if old is None or old.shape[2] < self._capacity:
             _, heads, _, size = key.shape
-            tokens = key.new_empty(self._capacity, 2 * heads * size + _GAP)[:, :-_GAP]
+            tokens = key.new_empty(self._capacity, 2 * heads * size + _GAP, dtype=self._dtype)[:, :-_GAP]
             self._stored[module] = tokens.unflatten(1, (2, heads, size)).permute(1, 2, 0, 3)
             if old is not None:
                 self._stored[module][:, :, : self._new.start] = old[:, :, : self._new.start]
@@ -79,7 +81,7 @@ class KVCache:
         """By the module's own function, for spans of one size. Returns (tokens, heads, head size)."""
         length = max(span.stop for span in spans)
         places = torch.from_numpy(self._places[[span.row for span in spans], :length])
-        keys, values = self._stored[module][:, :, places.to(query.device)].transpose(1, 2)
+        keys, values = self._stored[module][:, :, places.to(query.device)].transpose(1, 2).to(query.dtype)
         positions = torch.tensor([range(span.start, span.stop) for span in spans], device=query.device)
         distances = positions[:, None, :, None] - torch.arange(length, device=query.device)
         is_hidden = (distances < 0) | (distances >= (options.get("sliding_window") or length))

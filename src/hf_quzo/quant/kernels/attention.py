@@ -20,7 +20,8 @@ class _Attention(ctypes.Structure):
     _fields_ = (
         *((name, _Heads) for name in _OPERANDS),
         *((name, ctypes.c_void_p) for name in ("sequences", "tokens")),
-        *((name, ctypes.c_int64) for name in ("count", "longest", "key_heads", "group", "size", "window", "threads")),
+        *((name, ctypes.c_int64) for name in ("count", "longest", "key_heads", "group", "size", "window")),
+        *((name, ctypes.c_int64) for name in ("halved", "threads")),
         ("scale", ctypes.c_float),
         *((name, ctypes.c_int64) for name in ("shares", "has_failed")),
     )
@@ -52,13 +53,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scal
     Args:
         query: As (tokens, heads, head size), like the result.
         key: Likewise. Several heads of queries may share one.
-        value: Likewise.
+        value: Likewise. Without a gradient, keys and values in float16 are read as they are.
         sequences: Which tokens belong together.
         scale: Of the scores.
         window: In causal attention, the most tokens that a query sees.
     """
     reach = (window or sequences.longest) if sequences.is_causal else 0
-    return cpu.apply(_Attend, *map(_readable, (query, key, value)), sequences, scale, reach).to(query.dtype)
+    if torch.is_grad_enabled() or not key.dtype == value.dtype == torch.float16 or not _are_words(key, value):
+        key = _readable(key)
+        value = _readable(value)
+    return cpu.apply(_Attend, _readable(query), key, value, sequences, scale, reach).to(query.dtype)
 
 
 class _Attend(torch.autograd.Function):
@@ -85,10 +89,21 @@ def _readable(heads: Tensor) -> Tensor:
     return heads.float() if heads.stride(2) == 1 else heads.float().contiguous()
 
 
+def _are_words(*halves: Tensor) -> bool:
+    """Whether their heads lie whole floats apart, as the kernel counts."""
+    return all(part.stride(2) == 1 and part.stride(0) % 2 == part.stride(1) % 2 == 0 for part in halves)
+
+
+def _heads(part: Tensor) -> _Heads:
+    token_step, head_step, _ = part.stride()
+    per_float = 4 // part.itemsize
+    return _Heads(part.data_ptr(), token_step // per_float, head_step // per_float)
+
+
 def _run(operands: tuple[Tensor, ...], sequences: Sequences, scale: float, window: int) -> None:
     query, key = operands[:2]
     job = _Attention(
-        *(_Heads(part.data_ptr(), *part.stride()[:2]) for part in operands),
+        *map(_heads, operands),
         sequences=sequences.table.data_ptr(),
         tokens=sequences.tokens.data_ptr(),
         count=sequences.table.shape[0],
@@ -97,6 +112,7 @@ def _run(operands: tuple[Tensor, ...], sequences: Sequences, scale: float, windo
         group=query.shape[1] // key.shape[1],
         size=query.shape[2],
         window=window,
+        halved=key.itemsize == 2,
         threads=torch.get_num_threads(),
         scale=scale,
     )

@@ -78,6 +78,7 @@ ALWAYS_INLINE void transposed_load_4(uint32x4_t *words, const uint8_t *const *ro
 #define HEIGHT 4
 #define FMA(a, b, sum) vfmaq_f32(sum, a, b)
 #define FLOAT_MAX vmaxq_f32
+#define LOAD_HALVES(halves) vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(halves)))
 #define ATTRIBUTES
 #define FROM_HALF(words) vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)(words))))
 #define SHUFFLE(table, indices) vqtbl1q_u8((uint8x16_t)(table), (uint8x16_t)(indices))

@@ -17,9 +17,21 @@ ATTRIBUTES ALWAYS_INLINE void SIZED(copy_padded)(float *out, const float *in, in
     for (; d < width; d++) out[d] = d < size ? in[d] : 0;
 }
 
+/* Likewise for one token's key or value. */
+ATTRIBUTES ALWAYS_INLINE void SIZED(copy_stored)(float *out, const Attention *a, const float *in, int64_t size, int64_t width) {
+    if (!a->halved) {
+        SIZED(copy_padded)(out, in, size, width);
+        return;
+    }
+    const uint16_t *halves = (const uint16_t *)in;
+    int64_t d = 0;
+    for (; d + LANES <= size; d += LANES) AT(Floats, out + d) = LOAD_HALVES(halves + d);
+    for (; d < width; d++) out[d] = d < size ? half_at((const uint8_t *)(halves + d)) : 0;
+}
+
 /* A sequence's keys or values side by side, where they do not evict each other from the cache. */
 ATTRIBUTES static void SIZED(gather)(float *out, const Attention *a, const Heads *heads, const Sequence *s, int64_t head, int64_t width) {
-    for (int64_t j = 0; j < s->length; j++) SIZED(copy_padded)(out + j * width, of_key(a, heads, s, j, head), a->size, width);
+    for (int64_t j = 0; j < s->length; j++) SIZED(copy_stored)(out + j * width, a, of_key(a, heads, s, j, head), a->size, width);
     memset(out + s->length * width, 0, STRIP * width * sizeof *out);
 }
 
@@ -62,8 +74,14 @@ ATTRIBUTES static void SIZED(attend_few)(const Attention *a, const Sequence *s, 
         for (int j = 0; j < TILE; j++) {
             const int64_t place = first + MIN(done + j, count - 1);
             keys[j] = of_key(a, &a->key, s, place, head);
-            for (int64_t d = 0; d < size; d += 16) __builtin_prefetch(keys[j] + d);
-            for (int64_t d = 0; d < size; d += 16) __builtin_prefetch(of_key(a, &a->value, s, place, head) + d, 0, 2);
+            for (int64_t d = 0; d < size >> a->halved; d += 16) {
+                __builtin_prefetch(keys[j] + d);
+                __builtin_prefetch(of_key(a, &a->value, s, place, head) + d, 0, 2);
+            }
+        }
+        for (int j = 0; a->halved && j < TILE; j++) {
+            SIZED(copy_stored)(out + j * width, a, keys[j], size, width);
+            keys[j] = out + j * width;
         }
         SIZED(to_columns)(spare, TILE, keys, size, 1.0f);
         SIZED(matmul)(scores + done * STRIP, 0, queries, width, 1, spare, STRIP, size, TILE);
@@ -86,7 +104,7 @@ ATTRIBUTES static void SIZED(attend_few)(const Attention *a, const Sequence *s, 
     memset(out, 0, STRIP * width * sizeof *out);
     for (int64_t done = 0; done < count; done += TILE) {
         const int64_t some = MIN(TILE, count - done);
-        for (int64_t j = 0; j < some; j++) SIZED(copy_padded)(spare + j * width, of_key(a, &a->value, s, first + done + j, head), size, width);
+        for (int64_t j = 0; j < some; j++) SIZED(copy_stored)(spare + j * width, a, of_key(a, &a->value, s, first + done + j, head), size, width);
         SIZED(matmul)(out, 1, scores + done * STRIP, TILE, 1, spare, STRIP, some, width);
     }
     for (int i = 0; i < tile.count; i++) SIZED(store_result)(a, &tile, i, out + i * width, peaks[i], totals[i]);

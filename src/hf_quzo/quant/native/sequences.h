@@ -24,6 +24,7 @@ typedef struct {
     int64_t count, longest;
     int64_t key_heads, group, size; /* `group` heads of queries share one of keys; `size` is a multiple of 4 */
     int64_t window;                 /* a query sees so many keys up to its own, or with 0 the whole sequence */
+    int64_t halved;                 /* whether keys and values are in half precision; their steps still count floats */
     int64_t threads;
     float scale;
     int64_t shares, has_failed; /* the kernel's own */

@@ -78,6 +78,7 @@ BASELINE ALWAYS_INLINE __m256 from_half_8(__m256i words) {
 #define HEIGHT 4
 #define FMA _mm256_fmadd_ps
 #define FLOAT_MAX _mm256_max_ps
+#define LOAD_HALVES(halves) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(halves)))
 #define ATTRIBUTES BASELINE
 #define FROM_HALF(words) from_half_8((__m256i)(words))
 #define SHUFFLE(table, indices) _mm256_shuffle_epi8((__m256i)(table), (__m256i)(indices))
@@ -111,11 +112,13 @@ BASELINE ALWAYS_INLINE __m256 from_half_8(__m256i words) {
 #undef HEIGHT
 #undef FMA
 #undef FLOAT_MAX
+#undef LOAD_HALVES
 #define LANES 16
 #define REGISTERS 32
 #define HEIGHT 6
 #define FMA _mm512_fmadd_ps
 #define FLOAT_MAX _mm512_max_ps
+#define LOAD_HALVES(halves) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(halves)))
 #define ATTRIBUTES AVX512
 #define FROM_HALF(words) _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)(words)))
 #define SHUFFLE(table, indices) _mm512_shuffle_epi8((__m512i)(table), (__m512i)(indices))
