@@ -84,6 +84,8 @@ class FactorEstimator(Estimator):
 
     def check(self, loss: Loss, step: Step) -> bool:
         """Takes the first measurements, until they hold enough inputs for the whitening to start from."""
+        if isinstance(loss, BatchLoss):
+            loss = replace(loss, parts=loss.parts[:1])  # which holds enough tokens
         found = self.measure(loss, replace(step, num_shards=1))
         if not found.inputs or not all(gradient.isfinite().all() for gradient in found.right.values()):
             return False
