@@ -21,15 +21,16 @@ from benchmarks.tables import Cells
 from hf_quzo import QuZOGRPOConfig, QuZOGRPOTrainer, load_model
 
 MODEL = f"{SMALL}-Instruct"
-STEPS = {"intent": 12, "arithmetic": 16}
+STEPS = {"intent": 10, "arithmetic": 16}
 TRLS_RATES = (3e-4, 1e-3)
-OUR_RATES = (0.7, 2.0)
+OUR_RATES = (1.0, 2.0)
 PROMPTS = 4
 GENERATIONS = 8
 NEW_TOKENS = {"intent": 2, "arithmetic": 4}
 TEMPERATURE = 0.7
 SCORED_ROWS = 200
 SEARCH_ROWS = 100
+MOST_WORDS = 8  # of a request, since TRL's step takes as long as its longest row needs
 INTENT_WORDS = {
     "PlayMusic": "music",
     "AddToPlaylist": "playlist",
@@ -49,6 +50,7 @@ def intents(split: str) -> Rows:
             "answer": INTENT_WORDS[json.loads(row["completion"])["intent"]],
         }
         for row in rows_of("snips_json", split)
+        if len(row["prompt"].split()) <= MOST_WORDS
     ]
 
 
@@ -79,7 +81,7 @@ def _splits(task: str) -> dict[str, Rows]:
     """A rate is chosen on rows that are held out of the training rows."""
     rows = TASKS[task]("train")
     random.Random(0).shuffle(rows)
-    validation = random.Random(0).sample(TASKS[task]("validation"), SCORED_ROWS)
+    validation = TASKS[task]("validation")[:SCORED_ROWS]
     return {"train": rows[SEARCH_ROWS:], "search": rows[:SEARCH_ROWS], "validation": validation}
 
 
