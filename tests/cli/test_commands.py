@@ -19,6 +19,7 @@ from hf_quzo.workflow.reports.plot import draw_run
 from hf_quzo.workflow.run import stages
 
 TEMPLATE = ["--template", "{text}"]
+QUICKLY = ["--learning_rate", "4"]  # a tiny random model bears more than a pretrained one
 
 
 @pytest.fixture(scope="module")
@@ -168,11 +169,11 @@ def test_a_run_that_falls_back_on_qrge2_is_planned_for_it(base, monkeypatch):
 
 @pytest.mark.parametrize("flags", [[], ["--peft", "lora"]], ids=["codes", "lora"])
 def test_a_run_that_ends_worse_keeps_the_untuned_model_and_says_so(flags, base, tmp_path, capsys):
-    assert train(base, "--max_steps", "25", folder="good") == 0
+    assert train(base, "--max_steps", "25", *QUICKLY, folder="good") == 0
     lines = (tmp_path / "rows.csv").read_text()
     (tmp_path / "true.csv").write_text(lines)
     (tmp_path / "rows.csv").write_text(lines.replace("#", "_").replace("+", "#").replace("_", "+"))
-    assert train("good", "--max_steps", "40", "--eval_data", "true.csv", *flags) == 0
+    assert train("good", "--max_steps", "40", "--eval_data", "true.csv", *QUICKLY, *flags) == 0
     assert capsys.readouterr().out.splitlines()[-1].startswith("The untuned model, results.json")
     assert "**untuned**" in (tmp_path / "out/README.md").read_text()
     assert draw_run(results(), []).get_suptitle().startswith("The untuned model was kept")

@@ -77,7 +77,9 @@ def test_the_best_state_is_the_best_on_both_counts():
 
 def test_a_run_that_forgets_shows_it_everywhere(tmp_path, capsys):
     out = tmp_path / "out"
-    results = workflow.train(save_tiny("llama", tmp_path / "base"), CHATS, out, max_steps=40, save_strategy="no")
+    results = workflow.train(
+        save_tiny("llama", tmp_path / "base"), CHATS, out, max_steps=40, learning_rate=4, save_strategy="no"
+    )
     shown = capsys.readouterr().out
     kept = f"kept {round(32 * results['ordinary']['answers_kept'])} of 32 answers"
     assert results["ordinary"]["answers_kept"] < 0.5
@@ -98,7 +100,9 @@ def test_a_run_that_forgets_shows_it_everywhere(tmp_path, capsys):
 def test_a_classifier_is_watched_on_general_text_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("hf_quzo.workflow.reports.report._MUCH_FORGOTTEN", 0.05)  # a random model has little to forget
     rows = [{"text": f"row {n} is {'+#'[n % 2]}", "label": "ab"[n % 2]} for n in range(40)]
-    results = workflow.train(save_tiny("llama", tmp_path / "base"), rows, tmp_path / "out", max_steps=20)
+    results = workflow.train(
+        save_tiny("llama", tmp_path / "base"), rows, tmp_path / "out", max_steps=20, learning_rate=4
+    )
     assert "ordinary" not in results
     assert results["general_loss"]["after"] > results["general_loss"]["before"] + 0.05
     assert "has forgotten much" in capsys.readouterr().out

@@ -43,6 +43,7 @@ def tuned(tmp_path_factory):
             folder / kind,
             max_steps=20,
             max_length=32,
+            learning_rate={"regression": 4}.get(kind),
             template={"regression": "{text}"}.get(kind),
             quiet=True,
         )
