@@ -45,7 +45,7 @@ def results(folder="out"):
 
 @pytest.mark.parametrize("flags", [[], ["--weights", "int4", "--peft", "lora"]], ids=["codes", "lora"])
 def test_train_predict_eval_and_export(flags, base, tmp_path, capsys):
-    assert train(base, "--max_steps", "25", *flags) == 0
+    assert train(base, "--max_steps", "25", *QUICKLY, *flags) == 0
     found = results()
     assert "Tuning helped" in capsys.readouterr().out
     assert (found["steps"], found["data"]["rows"], found["data"]["labels"]) == (25, 200, ["007", "None"])
@@ -225,7 +225,7 @@ def test_a_run_that_was_better_earlier_keeps_that_state_and_says_so(flags, base,
 
     monkeypatch.setattr(Probe, "merge_fraction", 0.05)
     monkeypatch.setattr(Probe, "updates", ruinous_at_the_end)
-    assert train(base, "--max_steps", "64", *flags) == 0
+    assert train(base, "--max_steps", "64", *QUICKLY, *flags) == 0
     assert results()["kept_step"] in ((16, 32, 48) if "generation" in flags else (32,))
     assert f"that of step {results()['kept_step']}" in capsys.readouterr().out
     assert results()["comparison"]["change"] > 0.2
