@@ -44,8 +44,8 @@ def forward_seconds(model: Any, rows: int = ROWS, tokens: int = TOKENS) -> float
 
 def step_seconds(model: Any, **settings: Any) -> float:
     """Of a long plan that is cut short, so that no layer has been rounded in and left out of the timed steps."""
-    batch = random_batch(model)
-    rows = [{name: values[index].cpu() for name, values in batch.items()} for index in range(ROWS)]
+    batch = random_batch(model, ROWS * LONG_PLAN)  # no row comes twice, so no step gains from kept states
+    rows = [{name: values[index].cpu() for name, values in batch.items()} for index in range(ROWS * LONG_PLAN)]
     marks = []
     stopwatch = AfterEachStep(lambda *_: marks.append(clock()), last=REPEATS)
     with TemporaryDirectory() as folder:
