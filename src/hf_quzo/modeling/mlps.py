@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,14 +21,11 @@ Forward = Callable[[Tensor], Tensor]
 def plain_mlp(block: nn.Module) -> nn.Module | None:
     """The block's MLP, if it maps states to states and that is all: it has no router and adds no residual."""
     mlp = block._modules.get("mlp")
-    if mlp is None or not _reads_states_alone(type(mlp)):
+    if mlp is None or not type(mlp).__name__.endswith("MLP"):
         return None
-    return None if any("expert" in name for name, _ in mlp.named_children()) else mlp
-
-
-@cache
-def _reads_states_alone(kind: type[nn.Module]) -> bool:
-    return kind.__name__.endswith("MLP") and len(inspect.signature(kind.forward).parameters) == 2
+    reads_states_alone = len(inspect.signature(type(mlp).forward).parameters) == 2
+    has_experts = any("expert" in name for name, _ in mlp.named_children())
+    return mlp if reads_states_alone and not has_experts else None
 
 
 def chunk_size(x: Tensor) -> int:

@@ -92,8 +92,8 @@ class QuZOConfig(TrainingArguments):
         self.activation_checkpointing = self.gradient_checkpointing = self.bf16 = self.fp16 = False
         if self.neftune_noise_alpha is not None:
             raise QuZOError("NEFTune's noise would drown the perturbations. Remove neftune_noise_alpha.")
-        if torch.backends.mps.is_available() and not self.use_cpu:
-            self.use_cpu = cpu_outruns(torch.device("mps"))  # by its integer kernels
+        if torch.backends.mps.is_available() and cpu_outruns(torch.device("mps")):  # by its integer kernels
+            self.use_cpu = True
         self.dataloader_pin_memory &= torch.cuda.is_available()
         super().__post_init__()
         self.mixed_precision = "no"
