@@ -14,6 +14,7 @@ from hf_quzo.training.grpo import GRPOSettings, advantages_of
 
 PROMPTS = Dataset.from_list([{"prompt": "row " + "x" * (index % 3) + f"{index}:"} for index in range(16)])
 QUIET = {"report_to": "none", "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "use_cpu": True}
+RATE = 4  # a tiny model with random weights needs long steps
 LORA = peft.LoraConfig(target_modules="all-linear")
 
 
@@ -43,7 +44,9 @@ def test_a_script_ports_by_two_names(tmp_path):
 
     sizes = {"num_generations": 128, "per_device_train_batch_size": 64, "gradient_accumulation_steps": 8}
     logs = {"log_completions": True, "num_completions_to_print": 1, "logging_steps": 4}
-    args = trl.GRPOConfig(str(tmp_path), max_completion_length=1, epsilon_high=0.28, **QUIET | sizes | logs)
+    args = trl.GRPOConfig(
+        str(tmp_path), max_completion_length=1, epsilon_high=0.28, learning_rate=RATE, **QUIET | sizes | logs
+    )
     base = save_tiny("llama", tmp_path / "base")
     trainer = QuZOGRPOTrainer(model=base, reward_funcs=measured, args=args, train_dataset=PROMPTS)
     before = trainer.evaluate(PROMPTS)["eval_reward"]
@@ -57,7 +60,7 @@ def test_a_script_ports_by_two_names(tmp_path):
 
 
 def test_what_is_punished_becomes_rare(tmp_path):
-    trainer = grpo(tmp_path, lambda completions: [-reward for reward in is_seven(completions)])
+    trainer = grpo(tmp_path, lambda completions: [-reward for reward in is_seven(completions)], learning_rate=RATE)
     tokens = trainer.processing_class("row 3:", return_tensors="pt")
     seven = trainer.processing_class.convert_tokens_to_ids("7")
     before = trainer.model(**tokens).logits[0, -1].softmax(0)[seven]

@@ -43,7 +43,7 @@ def trainer_on(folder, funcs=share_wanted, rows=ROWS, with_=None, **settings):
     ids=["plain", "chats", "lora"],
 )
 def test_the_reward_rises_on_held_out_rows(rows, settings, tmp_path):
-    trainer = trainer_on(tmp_path, rows=rows, **{"max_completion_length": 1, "num_generations": 64} | settings)
+    trainer = trainer_on(tmp_path, rows=rows, learning_rate=4, max_completion_length=1, num_generations=64, **settings)
     before = trainer.evaluate()["eval_reward"]
     trainer.train()
     assert trainer.evaluate()["eval_reward"] > before + 0.3

@@ -43,7 +43,7 @@ def sft(base, folder, form="completion", peft_config=None, **settings):
 @pytest.mark.parametrize("packing", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 def test_sft_learns_from_each_form_of_data(form, packing, base, tmp_path):
-    trainer = sft(base, tmp_path, form, packing=packing, max_length=64)
+    trainer = sft(base, tmp_path, form, packing=packing, max_length=64, learning_rate=4)
     assert gain(trainer) > 0.2
     assert trainer.estimator.name == "probe"
     trainer.save_model()
@@ -101,7 +101,9 @@ def test_kto_raises_good_replies_and_lowers_bad_ones(reference, base, tmp_path):
     rows = [{"prompt": p, "completion": reply, "label": mark} for p, _ in PAIRS for reply, mark in marks.items()]
     data = Dataset.from_list(rows)
     lora = peft.LoraConfig(target_modules="all-linear") if reference == "adapter off" else None
-    args = QuZOKTOConfig(str(tmp_path), **QUIET, weights="int4", precompute_ref_log_probs=reference == "precomputed")
+    args = QuZOKTOConfig(
+        str(tmp_path), **QUIET, weights="int4", learning_rate=4, precompute_ref_log_probs=reference == "precomputed"
+    )
     trainer = QuZOKTOTrainer(base, args=args, train_dataset=data, eval_dataset=data, peft_config=lora)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(0.5, abs=1e-4)
     trainer.train()

@@ -87,7 +87,9 @@ def test_good_replies_rise_and_bad_ones_fall(tmp_path, capsys):
     rows = [{"question": f"{n}?", "response": ("yes", "no")[n % 4 > 0], "thumbs": "👍👎"[n % 4 > 0]} for n in range(64)]
     (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
     files = [f"--{flag}={tmp_path / 'log.jsonl'}" for flag in ("data", "eval_data")]
-    main(["train", "--model", base, *files, "--output_dir", str(tmp_path / "out"), "--max_steps", "10"])
+    main(
+        ["train", "--model", base, *files, "--output_dir", str(tmp_path / "out"), "--max_steps=10", "--learning_rate=4"]
+    )
     assert "32 good and 96 bad" in capsys.readouterr().out
     results = json.loads((tmp_path / "out/results.json").read_text())
     assert (results["task"], results["comparison"]["verdict"]) == ("feedback", "better")

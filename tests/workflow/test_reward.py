@@ -73,7 +73,7 @@ def test_a_gguf_file_is_tuned_on_the_users_function(tmp_path, monkeypatch, capsy
     (tmp_path / "mine.py").write_text(source)
     command = "train --model base.gguf --data rows.csv --output_dir out --reward mine.py:near --reward exact"
     command += " --reward_weights 1 2 --beta 0.01 --max_steps 8 --batch_size 4 --num_generations 32"
-    command += " --max_completion_length 1"
+    command += " --max_completion_length 1 --learning_rate 4"
     main(command.split())
     results = json.loads((tmp_path / "out/results.json").read_text())
     assert results["before"]["reward"] < results["after"]["reward"] == 1 + 2
