@@ -21,7 +21,7 @@ class RewardCalls:
     """
 
     def __init__(self, funcs: RewardFunc | Sequence[RewardFunc], weights: Sequence[float] | None) -> None:
-        self.funcs = list(funcs) if isinstance(funcs, list | tuple) else [funcs]
+        self.funcs: list[Any] = list(funcs) if isinstance(funcs, list | tuple) else [funcs]
         if not self.funcs:
             raise QuZOError(f"reward_funcs is empty. Give one function or more: {_FORM}.")
         for func in self.funcs:

@@ -190,7 +190,7 @@ class Rewards:
     def take_report(self) -> dict[str, float]:
         """Of what all processes have sampled since the last call. As in evaluation, the loss is minus the reward."""
         scores = []
-        figures = defaultdict(list)
+        figures: dict[str, list[float]] = defaultdict(list)
         for own_scores, own_figures in replicas.from_each((self._scores, self._figures)):
             scores += own_scores
             for name, values in own_figures.items():

@@ -63,8 +63,9 @@ class QuZOGRPOConfig(QuZOConfig, GRPOConfig):
 
     def __post_init__(self) -> None:
         self._refuse_what_is_not_honoured()
-        asked = {"generation_batch_size": self.generation_batch_size, "steps_per_generation": self.steps_per_generation}
-        self.generation_batch_size = self.steps_per_generation = None
+        asked = {name: getattr(self, name) for name in ("generation_batch_size", "steps_per_generation")}
+        self.generation_batch_size = None
+        self.steps_per_generation: int | None = None
         super().__post_init__()
         for name, value in asked.items():
             if value not in (None, getattr(self, name)):
@@ -87,14 +88,15 @@ class QuZOGRPOConfig(QuZOConfig, GRPOConfig):
         """TRL lets a prompt's completions span micro-batches. Here they share a pass, in steps of the same size."""
         if self.per_device_train_batch_size % self.num_generations == 0:
             return
-        completions = self.per_device_train_batch_size * self.gradient_accumulation_steps
+        completions = self.per_device_train_batch_size * self.gradient_accumulation_steps  # type: ignore[has-type]
         if completions % self.num_generations:
             raise QuZOError(
                 f"Each process must take whole groups of num_generations={self.num_generations} completions, and "
                 f"per_device_train_batch_size × gradient_accumulation_steps is {completions}. Make it a multiple."
             )
         self.per_device_train_batch_size = self.num_generations
-        self.gradient_accumulation_steps = self.steps_per_generation = completions // self.num_generations
+        self.gradient_accumulation_steps = completions // self.num_generations
+        self.steps_per_generation = self.gradient_accumulation_steps
 
 
 class QuZOGRPOTrainer(RewardTrainer):

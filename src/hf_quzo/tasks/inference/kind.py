@@ -50,7 +50,7 @@ def infer_task(table: Table, options: TaskOptions | None = None, earlier: Task |
     if options.task is None and options.label_column is None:
         refuse_flat_trees(table)
     rows = guess.sample_rows(table)
-    task = corpus_task(table, options, rows) or preference_task(table, options, rows, earlier)
+    task: Task | None = corpus_task(table, options, rows) or preference_task(table, options, rows, earlier)
     task = task or feedback_task(table, options, rows, earlier)
     if task is not None:
         return task

@@ -69,7 +69,8 @@ def feedback_task(table: Table, options: TaskOptions, rows: Rows, earlier: Task 
         )
     if found == {True}:
         return Generation(**fields)
-    return Feedback(**fields | {"single_line": False}, mark_column=mark.name, neutral_marks=neutral)
+    fields["single_line"] = False
+    return Feedback(**fields, mark_column=mark.name, neutral_marks=neutral)
 
 
 def _is_reply(column: Column) -> bool:
