@@ -84,10 +84,8 @@ def prediction_memory(runner: Runner, size: str) -> Cells:
     data = Path(runner.path("gguf_speed", "chats.jsonl"))
     data.parent.mkdir(exist_ok=True)
     data.write_text("\n".join(chats), encoding="utf-8")
-    options = {"data": str(data), "output": str(data.with_name("answers.jsonl")), "overwrite": True}
-    run = runner.run(
-        commands.quzo, command="predict", after_imports=True, model=file, max_new_tokens=WRITTEN, **options
-    )
+    options = {"model": file, "data": str(data), "max_new_tokens": WRITTEN}
+    run = runner.run(commands.quzo, command="eval", after_imports=True, **options)
     used = run["peak"] - run["imports"]
     yield "hf_quzo", f"{mebibytes(used)} MiB"
     yield "ratio", f"{used / Path(file).stat().st_size:.2f}"
@@ -101,5 +99,5 @@ ROWS = {
     "1.7B: writing 16 rows": partial(writing, size="1.7B", rows=16),
     "135M: reading 4,096 tokens": partial(reading, size="135M", tokens=4096),
     "135M: writing 1 row": partial(writing, size="135M", rows=1),
-    "1.7B: `quzo predict`'s peak above the imports, over the file": partial(prediction_memory, size="1.7B"),
+    "1.7B: `quzo eval`'s peak above the imports, over the file": partial(prediction_memory, size="1.7B"),
 }

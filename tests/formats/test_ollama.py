@@ -129,7 +129,7 @@ def test_a_model_is_read_from_the_store_with_its_settings_and_goes_back(kind, ol
     assert_same_tokens(ollama, "tuned", tuned.model, tokenizer, LONGER)
     shown = ollama.client.post("/api/show", json={"model": "tuned"}).json()
     parameters = {tuple(line.split(None, 1)) for line in shown["parameters"].splitlines()}
-    assert parameters == {("top_k", "7"), ("stop", '"Q:"'), ("stop", json.dumps(end))}
+    assert parameters == {("top_k", "7"), ("repeat_penalty", "1"), ("stop", '"Q:"'), ("stop", json.dumps(end))}
     assert (shown["template"], shown["system"]) == (GO[kind], "Be brief.")
     assert str(tmp_path.parent) not in (tmp_path / "out/Modelfile").read_text()
 

@@ -85,9 +85,9 @@ def attend_by_kernel(
     query: Tensor, key: Tensor, value: Tensor, sequences: kernel.Sequences, options: dict[str, Any]
 ) -> Tensor:
     """For one row, with the shapes that an attention function takes and gives."""
-    by_token = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    return kernel.attend(*by_token, sequences, scale, options.get("sliding_window"))[None]
+    return kernel.attend(query, key, value, sequences, scale, options.get("sliding_window"))[None]
 
 
 def visible_keys(

@@ -23,7 +23,8 @@ _ROTATION = "apply_rotary_pos_emb"
 def fuse(model: nn.Module) -> None:
     """Without the kernels, on another device or in half precision, the modules go on computing as they did."""
     for module in model.modules():
-        forward = _fused_forward(type(module))
+        kind: Any = type(module)
+        forward = _fused_forward(kind)
         if forward is not None and "forward" not in vars(module):
             module.forward = functools.partial(forward, module)
 
@@ -82,7 +83,8 @@ def _gated_mlp(module: Any, x: Tensor) -> Tensor:
 
 
 def _attend(module: Any, *args: Any, **kwargs: Any) -> Any:
-    return _with_our_rotation(type(module))(module, *args, **kwargs)
+    kind: Any = type(module)
+    return _with_our_rotation(kind)(module, *args, **kwargs)
 
 
 @functools.cache

@@ -61,7 +61,7 @@ class KVCache:
         stored = self._with_room(module, key)
         stored[:, :, self._new] = torch.cat([key, value])
         if stored.dtype != torch.bfloat16 and suits_kernel(query, value, options):
-            return attend_by_kernel(query, *stored.chunk(2), self._sequences, options), None
+            return attend_by_kernel(query, stored[:1], stored[1:], self._sequences, options), None
         groups = [list(group) for _, group in itertools.groupby(self._spans, lambda span: span.stop - span.start)]
         queries = query.split([sum(span.stop - span.start for span in group) for group in groups], 2)
         outputs = [self._attend_as_batch(module, *pair, options) for pair in zip(groups, queries, strict=True)]

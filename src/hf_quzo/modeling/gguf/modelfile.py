@@ -35,7 +35,8 @@ def chat_settings(
         kept: An Ollama model whose own way of prompting gives the same.
         origin: The Ollama model that was tuned, whose parameters stay.
     """
-    parameters = dict(origin.parameters) if origin else {}
+    # Ollama's own penalty of 1.1 turns a model away from the replies that it was tuned and scored on.
+    parameters: dict[str, Any] = {"repeat_penalty": 1, **(origin.parameters if origin else {})}
     lines = _own_prompting(kept) if kept else None
     if template and lines is None:
         lines = _prompting(template, tokens)
