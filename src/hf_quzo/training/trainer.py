@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer, TrainerCallback, get_scheduler
+from transformers import TrainerCallback, get_scheduler
 from transformers.trainer_utils import EvalLoopOutput, has_length
 
 from hf_quzo.errors import QuZOError
@@ -22,14 +22,14 @@ from hf_quzo.estimators.factors.estimator import FactorEstimator
 from hf_quzo.modeling.lower_states import LowerStates
 from hf_quzo.training import replicas
 from hf_quzo.training.anchors import Anchors, Row, anchor_rows, can_hold, is_chat_model, rows_of
+from hf_quzo.training.batch_losses import LossTrainer
 from hf_quzo.training.choice import choose
 from hf_quzo.training.config import DEFAULT_ANCHOR_WEIGHT, HOLD_THEN_DECAY, SHARDING_REMEDY, QuZOConfig
-from hf_quzo.training.losses import IGNORED, lm_partial_losses, lm_row_losses, lm_targets, measuring, sparse_lm_loss
+from hf_quzo.training.losses import lm_targets, measuring, sparse_lm_loss
 from hf_quzo.training.optimizer import QuZOOptimizer
 from hf_quzo.training.preparation import prepare_model, tokenizer_for
 from hf_quzo.training.reward_funcs import RewardFunc
 from hf_quzo.training.rewards import Rewards
-from hf_quzo.training.saving import SavingTrainer
 from hf_quzo.training.signals import StopOnSignal
 
 _MOST_TRIALS = 100  # steps in which to look for a batch that has labels
@@ -41,7 +41,7 @@ _NO_FOREIGN_OPTIMIZER = (
 )
 
 
-class QuZOTrainer(SavingTrainer):
+class QuZOTrainer(LossTrainer):
     """A `Trainer` that tunes a quantized model with forward passes only.
 
     Args:
@@ -147,11 +147,6 @@ class QuZOTrainer(SavingTrainer):
     @property
     def train_seconds(self) -> float:
         return self._optimizer.seconds if self._optimizer else 0.0
-
-    @property
-    def _has_stock_loss(self) -> bool:
-        own = getattr(self.compute_loss, "__func__", None) is Trainer.compute_loss
-        return own and self.compute_loss_func is None and self.label_smoother is None
 
     def choose_estimator(self) -> Estimator:
         """Settle the next run's estimator on the first batch, and return it. Call it to plan `max_steps` by it."""
@@ -325,52 +320,6 @@ class QuZOTrainer(SavingTrainer):
         noise = _REPEAT_NOISE if is_repeated and self._anchors is not None else 0.0
         return replace(loss, rows=self._train_batch_size, inputs=inputs, terms=self._loss_terms(inputs), noise=noise)
 
-    def _loss_terms(self, inputs: dict[str, Any]) -> int | None:
-        """For a subclass whose loss is a mean over something other than the scored tokens: how many there are."""
-        return None
-
-    def _scored_positions(self, inputs: dict[str, Any]) -> Tensor | None:
-        """The (batch, tokens) mask of the positions whose output enters the loss, if it is known without a pass."""
-        targets = lm_targets(self.model, inputs) if self._has_stock_loss else None
-        return None if targets is None else targets != IGNORED
-
-    def _loss_on(self, model: nn.Module, inputs: dict[str, Any], count: Any, shards: int) -> BatchLoss:
-        """One of a step's `shards` micro-batches, as a function that gives its part of the loss at every call."""
-        scaled = getattr(self, "loss_is_scaled_for_ga", None)
-        if scaled is None:
-            scaled = (self.model_accepts_loss_kwargs and count is not None) or self.compute_loss_func is not None
-        divisor = self.args.world_size * (1 if scaled else shards)
-
-        targets = lm_targets(model, inputs) if self._has_stock_loss else None
-        if targets is not None:
-            divisor = 1 if scaled and self.args.average_tokens_across_devices else divisor
-
-            def by_row() -> Tensor:
-                return lm_row_losses(model, inputs, targets, count if scaled else None) / divisor
-
-            parts = lm_partial_losses(model, inputs, targets, count if scaled else None)
-            return BatchLoss(lambda: by_row().sum(), targets != IGNORED, by_row, parts=_divided(parts, divisor))
-
-        def loss() -> Tensor:
-            # Dropout is off, but a loss may sample. Each call then draws the same numbers.
-            with torch.random.fork_rng(devices=[self.args.device] if self.args.device.type == "cuda" else []):
-                torch.default_generator.manual_seed(hash((self.args.seed, self.state.global_step)) % 2**63)
-                result = self.compute_loss(model, dict(inputs), num_items_in_batch=count)
-            return torch.as_tensor(result).float().mean() / divisor
-
-        rows = self._row_losses(model, inputs)
-        divided_rows = None if rows is None else lambda: rows() / divisor
-        parts = _divided(self._partial_losses(model, inputs, count), divisor)
-        return BatchLoss(loss, self._scored_positions(inputs), divided_rows, parts=parts)
-
-    def _partial_losses(self, model: nn.Module, inputs: dict[str, Any], count: Any) -> list[Loss]:
-        """For a subclass that can give what its `compute_loss` does as a sum, with a pass for each group of rows."""
-        return []
-
-    def _row_losses(self, model: nn.Module, inputs: dict[str, Any]) -> Loss | None:
-        """For a subclass that can give what its `compute_loss` does in parts, one for each row."""
-        return None
-
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
@@ -437,10 +386,6 @@ class QuZOTrainer(SavingTrainer):
         assert self._optimizer is not None
         self._optimizer.finish(self.model)
         replicas.check_alike(self.model, "after training. Use machines of one kind")
-
-
-def _divided(losses: list[Loss], divisor: int) -> list[Loss]:
-    return [functools.partial(lambda loss: loss() / divisor, loss) for loss in losses]
 
 
 class _AtTheEnd(TrainerCallback):

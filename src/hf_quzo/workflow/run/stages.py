@@ -114,6 +114,7 @@ def _finish(
     with folder.replacing_the_run(awaits_push=trainer.args.push_to_hub) as draft:
         _save(job, trainer, draft)
         measured, replies = _measure_tuned(job, job.load(str(draft)), baseline, console)
+        gc.collect()  # that model maps its file, which Windows would then not move
         results = _facts(job, trainer, kept_step) | measured
         if results["comparison"]["verdict"] == "worse":
             _set_aside(draft)
