@@ -78,7 +78,7 @@ def save_model_that_replies(replies, folder):
 
 def test_the_reward_example_raises_its_reward(run_example, tmp_path):
     base = save_model_that_replies(["No idea."] * 3 + ['{"team": "a"}'], tmp_path / "base")
-    names, before, after = run_example("reward", 8, two_teams(), base)
+    names, before, after = run_example("reward", 20, two_teams(), base)
     assert before == 0
     assert after >= 1
     replies = [[{"content": text}] for text in ('{"team": "billing"}', '{"team": "sales"}', '{"team', "billing")]

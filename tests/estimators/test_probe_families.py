@@ -35,7 +35,7 @@ FAMILIES = {
 def test_probe_learns_on_each_family(family, tmp_path):
     like = {"deberta-v2": "bert", "t5": "t5"}.get(family, "llama")
     model = tiny_model(family, hf.AutoModelForMaskedLM if like == "bert" else None, **FAMILIES[family])
-    trainer = trainer_for(tmp_path, like, model=model, max_steps=10)
+    trainer = trainer_for(tmp_path, like, model=model, max_steps=10, learning_rate=4)
     assert gain(trainer) > 0.15
     assert trainer.estimator.name == "probe"
 
@@ -43,6 +43,7 @@ def test_probe_learns_on_each_family(family, tmp_path):
 def test_probe_learns_in_the_decoder_of_bart(tmp_path):
     sizes = FAMILIES["bart"] | {"encoder_ffn_dim": 128}
     model = tiny_model("bart", hf.AutoModelForSeq2SeqLM, **sizes)
-    trainer = trainer_for(tmp_path, model=model, with_=dict.fromkeys(("train_dataset", "eval_dataset"), rows("t5")))
+    data = dict.fromkeys(("train_dataset", "eval_dataset"), rows("t5"))
+    trainer = trainer_for(tmp_path, model=model, with_=data, learning_rate=4)
     assert gain(trainer) > 0.15
     assert trainer.estimator.name == "probe"

@@ -90,7 +90,7 @@ def test_early_stopping_brings_back_the_best_model(weights, tmp_path):
     extras = {"callbacks": [hf.EarlyStoppingCallback(2)], "compute_metrics": lambda _: {"score": next(scores)}}
     settings = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2, "max_steps": 40}
     best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "save_total_limit": 1}
-    trainer = trained(tmp_path, weights=weights, with_=extras, **settings, **best)
+    trainer = trained(tmp_path, weights=weights, with_=extras, learning_rate=4, **settings, **best)
     assert trainer.state.global_step == 8
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-4"]
     assert not any("pending" in name for name in trainer.model.state_dict())

@@ -112,7 +112,7 @@ def test_preferences_follow_a_chat_from_the_command_line(tuned, tmp_path):
 
 def test_dpo_follows_sft_on_one_model_with_that_model_as_its_reference(tmp_path):
     data, model = datasets.Dataset.from_list(KINDS["preference"][:32]), tiny_model()
-    shared = {"args": config(tmp_path, max_steps=10), "processing_class": tiny_tokenizer()}
+    shared = {"args": config(tmp_path, max_steps=10, learning_rate=4), "processing_class": tiny_tokenizer()}
     hf_quzo.QuZOSFTTrainer(model, train_dataset=data.rename_column("chosen", "completion"), **shared).train()
     trainer = hf_quzo.QuZODPOTrainer(model, train_dataset=data, **shared)
     trainer.train()
