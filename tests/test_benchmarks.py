@@ -201,9 +201,11 @@ def test_an_assistant_is_tuned_and_judged_through_llama_cpp(tmp_path, monkeypatc
     tokenizer["model"]["merges"] = [["r", "o"]]  # llama.cpp refuses a vocabulary without any
     (tmp_path / "base/tokenizer.json").write_text(json.dumps(tokenizer))
     questions = [Question("learnt", chat("q?"), "^ ?zz"), Question("near_miss", chat("r?"), reject="zz")]
-    questions.append(Question("ordinary", chat("Name a river."), reject="zz"))
+    # LoRA teaches the model to say z and to stop, so either spoils a reply.
+    questions += [Question("ordinary", chat(f"Name a {thing}."), ".", "z") for thing in ("river", "fruit", "city")]
     monkeypatch.setitem(MATERIALS, "toy", lambda: Material([chat(f"{n}?", "zzzz") for n in range(32)], questions))
     monkeypatch.setattr(assistant, "NEW_TOKENS", 4)
+    monkeypatch.setattr(assistant.rivals, "quickest_float_type", lambda: "float32")  # the same run on any processor
     monkeypatch.setitem(assistant.LORA_FOUND, "rate", 3e-2)
     monkeypatch.setattr("hf_quzo.training.anchors.divergence.MOST_ROWS", 16)
 
@@ -213,7 +215,7 @@ def test_an_assistant_is_tuned_and_judged_through_llama_cpp(tmp_path, monkeypatc
     assert measure("untuned") == {"learnt": "0% of 1"}
     plain = measure("LoRA")
     assert plain["learnt"] == plain["near misses answered with the material"] == "100% of 1"
-    assert plain["ordinary answers kept"] == "0% of 1"
+    assert plain["ordinary answers kept"] == "0% of 3"
     assert float(measure("LoRA with anchors")["divergence"]) < 0.8 * float(plain["divergence"])
     ours = measure("no anchors")
     assert ours["learnt"] == "100% of 1"
