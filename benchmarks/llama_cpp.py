@@ -62,11 +62,21 @@ def greedy_replies(path: str, chats: list[list[dict[str, str]]], max_new_tokens:
     """llama-server's reply to each chat, in the file's own template."""
     with _serving(path) as client:
         prompts = [_post(client, "/apply-template", messages=chat)["prompt"] for chat in chats]
-        replies = []
-        for start in range(0, len(prompts), SLOTS):
-            batch = prompts[start : start + SLOTS]
-            found = _post(client, "/completion", prompt=batch, n_predict=max_new_tokens, **GREEDY)
-            replies += [reply["content"] for reply in (found if len(batch) > 1 else [found])]
+        return _complete(client, prompts, GREEDY | {"n_predict": max_new_tokens})
+
+
+def completions(path: str, prompts: list[str], request: dict[str, Any]) -> list[str]:
+    """llama-server's answer to the request with each of these prompts."""
+    with _serving(path) as client:
+        return _complete(client, prompts, request)
+
+
+def _complete(client: httpx2.Client, prompts: list[str], request: dict[str, Any]) -> list[str]:
+    replies = []
+    for start in range(0, len(prompts), SLOTS):
+        batch = prompts[start : start + SLOTS]
+        found = _post(client, "/completion", **request | {"prompt": batch})
+        replies += [reply["content"] for reply in (found if len(batch) > 1 else [found])]
     return replies
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from benchmarks.runner import ROOT, SMALL
+from benchmarks.runner import ROOT, SMALL, Result, Runner
 
 TEXT_BLOCK = 64  # tokens
 
@@ -33,6 +33,20 @@ def options_of(task: str, model: str = SMALL) -> dict[str, Any]:
     name = f"{task}_masked" if "roberta" in model else task
     path = ROOT / f"examples/recipes/{name}.yaml"
     return yaml.load(path.read_text(), Loader=yaml.BaseLoader) if path.exists() else {}
+
+
+def training_flags(runner: Runner, task: str, rows: int | None = None) -> dict[str, str]:
+    """The `data` and `config` with which the command learns the task's first training rows."""
+    path = runner.path("data", f"{task}-{rows or 'all'}.json")
+    runner.run_once(write_training_rows, task=task, rows=rows, path=path)
+    recipe = ROOT / f"examples/recipes/{task}.yaml"
+    return {"data": path, "config": str(recipe)} if recipe.exists() else {"data": path}
+
+
+def write_training_rows(task: str, rows: int | None, path: str) -> Result:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(json.dumps(rows_of(task, "train")[:rows]))
+    return {}
 
 
 def sentiment_scores(split: str) -> Rows:

@@ -21,6 +21,7 @@ import hf_quzo
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = "HuggingFaceTB/SmolLM2-135M"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 EPYC_GENERATIONS = {("25", "1"): "Zen 3", ("25", "17"): "Zen 4", ("26", "2"): "Zen 5"}  # by CPU family and model
 
 Result = dict[str, Any]

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from benchmarks import commands, llama_cpp
 from benchmarks.random_rows import loss_of, quickest, random_batch
-from benchmarks.runner import ROOT, SMALL, Result, Runner, clock
+from benchmarks.runner import LARGE, ROOT, SMALL, Result, Runner, clock
 from benchmarks.tables import Cells, mebibytes
 from hf_quzo import load_model
 from hf_quzo.modeling.decoding import decode, most_likely
 
-FILES = {"135M": f"{SMALL}-Instruct", "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+FILES = {"135M": f"{SMALL}-Instruct", "1.7B": LARGE}
 REPEATS = 2
 PROMPT = 32  # tokens in each row, before any is written
 WRITTEN = 16

@@ -10,14 +10,13 @@ from typing import Any
 from benchmarks import commands, llama_cpp
 from benchmarks.contest import Contest
 from benchmarks.large_inputs import LLAMA_2_7B, TICKETS, write_long_rows, write_many_chats, write_random_model
-from benchmarks.public_data import rows_of
-from benchmarks.runner import ROOT, SMALL, Result, Runner
+from benchmarks.public_data import training_flags
+from benchmarks.runner import LARGE, ROOT, SMALL, Result, Runner
 from benchmarks.suites.quality import CONTESTS
 from benchmarks.suites.steps import time_method
 from benchmarks.tables import Cells, mean, mebibytes
 
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
-LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEMO = {"model": SMALL, "data": str(TICKETS)}
 COMPANY = str(ROOT / "examples/data/company_chats.jsonl")
 LONG_ROW = 1024  # tokens
@@ -70,7 +69,7 @@ def race_trl(runner: Runner, race: Race) -> Figures:
 def _race(runner: Runner, race: Race, theirs: Result, clock: str) -> Figures:
     task = race.contest.task
     metric = race.contest.metric
-    inputs = {"model": SMALL, **_public_data(runner, task)}
+    inputs = {"model": SMALL, **training_flags(runner, task)}
     for steps in race.lengths:
         name = f"{task}-{steps}"
         seconds = _train(runner, name, **inputs, max_steps=steps)[clock]
@@ -81,19 +80,6 @@ def _race(runner: Runner, race: Race, theirs: Result, clock: str) -> Figures:
     ours = f"{100 * score:.1f} in {seconds:.0f} s ({steps} steps)"
     rival = f"{100 * theirs[metric]:.1f} in {theirs['seconds']:.0f} s"
     return ours, rival, _ratio(seconds, theirs["seconds"]) if is_level else "not reached"
-
-
-def _public_data(runner: Runner, task: str, rows: int | None = None) -> dict[str, str]:
-    path = runner.path("scale", f"{task}-{rows or 'all'}.json")
-    runner.run_once(write_training_rows, task=task, rows=rows, path=path)
-    recipe = ROOT / f"examples/recipes/{task}.yaml"
-    return {"data": path, "config": str(recipe)} if recipe.exists() else {"data": path}
-
-
-def write_training_rows(task: str, rows: int | None, path: str) -> Result:
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(json.dumps(rows_of(task, "train")[:rows]))
-    return {}
 
 
 def _file_of(runner: Runner, size: str) -> str:
@@ -170,7 +156,7 @@ def prompt_rate(file: str, tokens: int) -> Result:
 
 
 def train_beside_predict(runner: Runner) -> Figures:
-    rows = _public_data(runner, "rte", 16)
+    rows = training_flags(runner, "rte", 16)
     flags = {"model": MEDIUM, "weights": "int4", "eval_data": rows["data"], "max_steps": 2}
     runs = [
         _train(runner, "rte", after_imports=True, **rows, **flags),
