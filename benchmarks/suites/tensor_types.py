@@ -1,4 +1,4 @@
-"""One model as GGUF files of fewer and fewer bits: what it learns, how quickly it is read, and the memory to predict."""
+"""One model in GGUF files of fewer and fewer bits: what it learns, how quickly it is read, and its memory."""
 
 import json
 from pathlib import Path
