@@ -16,6 +16,7 @@ from hf_quzo.modeling.kv_cache import KVCache, Span
 from hf_quzo.modeling.log_probs import generate_greedily
 from hf_quzo.modeling.packing import CAUSAL_FAMILIES, needs_every_token
 from hf_quzo.modeling.structure import has_prompt, without_peft
+from hf_quzo.prefixes import shared_length
 
 Tokens = list[int]
 # From the fp32 logits of some rows, and the numbers of those rows, to a token for each.
@@ -105,7 +106,7 @@ def _passes(prompts: list[Tokens]) -> Iterator[list[Span]]:
     previous = None
     for row in sorted(range(len(prompts)), key=prompts.__getitem__):
         prompt = prompts[row]
-        start = 0 if previous is None else _shared_length(prompts[previous], prompt[:-1])
+        start = 0 if previous is None else shared_length(prompts[previous], prompt[:-1])
         while start < len(prompt):
             if not room:
                 yield spans
@@ -117,11 +118,6 @@ def _passes(prompts: list[Tokens]) -> Iterator[list[Span]]:
             room -= stop - start
             start = stop
     yield spans
-
-
-def _shared_length(first: Tokens, second: Tokens) -> int:
-    differing = (place for place, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
-    return next(differing, min(len(first), len(second)))
 
 
 def _logits(model: Any, tokens: Tokens, positions: list[int], wanted: list[int]) -> Tensor:

@@ -1,11 +1,12 @@
 """A batch, row by row."""
 
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from hf_quzo.prefixes import shared_length
 
 TOKENS_AT_ONCE = 1024  # a CPU is no quicker on more
 FEATURES_AT_ONCE = 2**22  # tokens, with padding and shared starts, times the model's width
@@ -30,7 +31,7 @@ def row_groups(rows: Sequence[Sequence[int]], model: Any) -> list[list[int]]:
     A start that all rows share is computed once for each group, so a long one allows as many tokens after it.
     """
     factor = 1 if model.device.type == "cpu" else DEVICE_FACTOR
-    shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*rows, strict=False))))
+    shared = shared_length(*rows)
     most_tokens = max(TOKENS_AT_ONCE * factor, shared)
     most_padded = FEATURES_AT_ONCE * factor // model.config.get_text_config().hidden_size
     groups: list[list[int]] = []

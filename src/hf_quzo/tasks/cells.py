@@ -3,10 +3,9 @@
 import ast
 import json
 import math
-import os
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -117,11 +116,6 @@ def lookup(row: Row, name: str) -> Any:
     outer, dot, inner = name.rpartition(".")
     parent = as_nested(lookup(row, outer)) if dot else None
     return lookup(parent, inner) if isinstance(parent, Mapping) else None
-
-
-def shared_length(*sequences: Sequence[Any]) -> int:
-    """How many tokens or characters they all begin with."""
-    return len(os.path.commonprefix(sequences))  # type: ignore[arg-type]  # noqa: RUF071
 
 
 def listed(names: Any, limit: int = 12) -> str:

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, replace
 
-from hf_quzo.tasks.cells import Row, as_written, lookup, shared_length
+from hf_quzo.prefixes import shared_length
+from hf_quzo.tasks.cells import Row, as_written, lookup
 from hf_quzo.tasks.generation import Generation
 from hf_quzo.tasks.task import Example, UnusableRow
 from hf_quzo.tasks.template import Prompt

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import BatchLoss
+from hf_quzo.modeling.decoding import padded
 from hf_quzo.modeling.log_probs import chunked_log_probs, hidden_and_head
 from hf_quzo.modeling.rows import row_groups, row_sums
 from hf_quzo.training.reference import Reference
-from hf_quzo.training.sampling import padded
 
 Completed = tuple[tuple[int, ...], tuple[int, ...]]  # a prompt's tokens, and a completion's
 LOSS_TYPES = ("dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo")

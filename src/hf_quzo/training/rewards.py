@@ -17,6 +17,7 @@ from transformers import TrainerState
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.base import BatchLoss, Step
+from hf_quzo.modeling.decoding import Tokens
 from hf_quzo.modeling.log_probs import end_tokens
 from hf_quzo.tasks.reward_calls import RewardFunc, Rows
 from hf_quzo.tasks.scorers.chats import ChatEncoder
@@ -26,7 +27,7 @@ from hf_quzo.training.config import QuZOConfig
 from hf_quzo.training.grpo import Completed, GRPOSettings, advantages_of, policy_loss, spread, token_weights
 from hf_quzo.training.reference import Reference
 from hf_quzo.training.reward_funcs import RewardFuncs
-from hf_quzo.training.sampling import Tokens, complete, prompt_tokens
+from hf_quzo.training.sampling import complete, prompt_tokens
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,9 @@ from torch import Tensor
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.modeling.decoding import Tokens, decode, most_likely, padded
+from hf_quzo.modeling.decoding import Tokens, decode, most_likely
 from hf_quzo.modeling.log_probs import end_tokens
 from hf_quzo.quant.randomness import Stream
-
-__all__ = ["Tokens", "complete", "padded", "prompt_tokens"]
 
 _PROMPT_FORMS = 'a text, or a list of messages such as [{"role": "user", "content": "..."}]'
 

@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.tasks.cells import shared_length
+from hf_quzo.prefixes import shared_length
 from hf_quzo.tasks.conversations import REASONING_KEYS, Message
 from hf_quzo.tasks.scorers import chat_check
 from hf_quzo.tasks.scorers.chat_check import THINK_CLOSE, THINK_OPEN

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hf_quzo.tasks.cells import shared_length
+from hf_quzo.prefixes import shared_length
 from hf_quzo.tasks.conversations import Conversation
 from hf_quzo.tasks.scorers.chat_text import ChatRenderer, Messages
 from hf_quzo.tasks.scorers.plain_text import TextTokenizer

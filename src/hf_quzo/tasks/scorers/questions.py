@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hf_quzo.errors import QuZOError
 from hf_quzo.modeling.log_probs import logits_at
-from hf_quzo.tasks.cells import listed, shared_length
+from hf_quzo.prefixes import shared_length
+from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.metrics import Prediction
 from hf_quzo.tasks.multi_label import MultiLabel
 from hf_quzo.tasks.regression import Regression

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hf_quzo.estimators.base import BatchLoss, Step
+from hf_quzo.modeling.decoding import padded
 from hf_quzo.modeling.log_probs import chunked_log_probs, hidden_and_head
 from hf_quzo.modeling.lower_states import LowerStates
 from hf_quzo.modeling.rows import row_sums
@@ -22,7 +23,6 @@ from hf_quzo.training.anchors.near_misses import near_miss_prompts
 from hf_quzo.training.anchors.ordinary import ordinary_prompts, with_replies
 from hf_quzo.training.anchors.rows import Row
 from hf_quzo.training.losses import measuring
-from hf_quzo.training.sampling import padded
 
 ROWS_A_STEP = 8
 INPUT_WEIGHT = 10.0  # the anchors' inputs all but make up the whitening, so a change is made where they have no weight

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from hf_quzo.modeling.batch_sizes import batches_within, tokens_at_once
+from hf_quzo.modeling.decoding import padded
 from hf_quzo.modeling.log_probs import hidden_and_head
 from hf_quzo.tasks.intervals import share_interval
 from hf_quzo.tasks.text_match import f1_of, words
 from hf_quzo.training.anchors.ordinary import rendered
-from hf_quzo.training.sampling import complete, padded
+from hf_quzo.training.sampling import complete
 from hf_quzo.workflow.run.ordinary_prompts import PROMPTS
 
 REPLY_TOKENS = 32

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from hf_quzo.modeling.decoding import padded
 from hf_quzo.modeling.log_probs import token_log_probs
 from hf_quzo.tasks.scorers.encoding import Encoder
-from hf_quzo.training.sampling import padded
 
 # Model-written, on subjects far apart.
 PASSAGES = (

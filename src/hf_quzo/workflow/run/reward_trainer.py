@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback
 
+from hf_quzo.modeling.decoding import Tokens
 from hf_quzo.tasks.reward_calls import Rows
 from hf_quzo.tasks.rewarded import Rewarded
 from hf_quzo.tasks.scorers import Encoded
@@ -15,7 +16,6 @@ from hf_quzo.training.anchors import Row
 from hf_quzo.training.reward_funcs import RewardFuncs
 from hf_quzo.training.reward_trainer import RewardTrainer
 from hf_quzo.training.rewards import Rewards
-from hf_quzo.training.sampling import Tokens
 from hf_quzo.workflow.run.task_trainer import TaskTrainer
 
 if TYPE_CHECKING:

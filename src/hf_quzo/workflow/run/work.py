@@ -13,8 +13,8 @@ from hf_quzo.estimators import ProbeConfig
 from hf_quzo.estimators.probe.estimator import STEPS_BETWEEN_COPIES
 from hf_quzo.estimators.probe.jacobians import KNOWN_AFTER
 from hf_quzo.modeling.batch_sizes import layer_shapes
+from hf_quzo.prefixes import shared_length
 from hf_quzo.tasks import Feedback, Preference, Rewarded
-from hf_quzo.tasks.cells import shared_length
 from hf_quzo.tasks.scorers import Encoded
 from hf_quzo.tasks.scorers.completions import CompletionScorer
 from hf_quzo.training.anchors.divergence import MOST_ROWS, ROWS_A_STEP
