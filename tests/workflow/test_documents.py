@@ -85,6 +85,14 @@ def test_a_question_with_two_answers_is_left_out():
     assert questions.unambiguous(pairs) == [("Who?", "Una.")]
 
 
+def test_holding_questions_out_leaves_every_fact_one_to_be_taught_by():
+    lone = [[(f"What is in sack {n}?", f"Sack {n} holds quinoa.")] for n in range(30)]
+    two_facts = [("Who built the wheel?", "Una Frey built it."), ("When was it built?", "It was built in 1840.")]
+    reworded = [("What do tours cost?", "Tours cost 4 crowns."), ("How much is a tour?", "A tour is 4 crowns.")]
+    assert questions.to_score_on([*lone, two_facts, reworded]) == {reworded[0]}
+    assert len(questions.to_score_on(lone)) == 3
+
+
 @pytest.fixture
 def documents(tmp_path):
     (tmp_path / "docs/stores").mkdir(parents=True)
@@ -137,6 +145,12 @@ def test_documents_are_learnt_as_questions_and_text_and_an_interruption_loses_no
         train("broken")
     assert train("broken")["after"] == unbroken["after"]
     assert sorted(map(int, asked)) == list(range(24))
+
+
+def test_a_few_documents_get_as_many_steps_as_a_few_chats(base, documents, capsys):
+    """24 statements give about 48 chats, which with the passages are four batches."""
+    assert main(["train", "--model", base, "--data", str(documents), "--dry_run"]) == 0
+    assert "would take 64 steps" in capsys.readouterr().out
 
 
 def test_a_dry_run_warns_of_a_small_model_and_names_what_it_left_out(base, documents, capsys):

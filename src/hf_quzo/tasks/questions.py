@@ -4,6 +4,7 @@ A model is asked about one statement at a time, after two examples. Asked about 
 or ask only about its first line.
 """
 
+import random
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from hf_quzo.tasks.files.documents import Passage
 from hf_quzo.tasks.shortening import sentences_of, words_of
 
 QUESTIONS_PER_STATEMENT = 3
+Pair = tuple[str, str]  # a question and its answer
 
 _ASKING = "Topic: {title}\nFact: {statement}\n\nWrite three different questions that this fact answers. Name the topic."
 _ASKING_EXAMPLES = {
@@ -34,6 +36,7 @@ _NEGATION = re.compile(r"\b(?:not|no|never|cannot|none|nor|without)\b|n['\u2019]
 _FEWEST_WORDS = 3
 _STEM = 5
 _SUPPORTED_SHARE = 0.8
+_HELD_OUT_SHARE = 0.1
 
 
 def statements_of(passage: Passage) -> list[str]:
@@ -80,7 +83,7 @@ def questions_in(reply: str, passage: Passage) -> list[str]:
     return questions[:QUESTIONS_PER_STATEMENT]
 
 
-def supported_pairs(replies: dict[str, str], statement: str, passage: Passage) -> list[tuple[str, str]]:
+def supported_pairs(replies: dict[str, str], statement: str, passage: Passage) -> list[Pair]:
     """Of the questions on a statement, those with a reply that the passage supports.
 
     If there is none, the statement itself answers the question that is nearest to it, so that no fact goes unasked.
@@ -111,12 +114,30 @@ def _is_supported(answer: str, question: str, statement: str, passage: Passage) 
     return len(added & _stems(str(passage))) >= _SUPPORTED_SHARE * len(added)
 
 
-def unambiguous(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+def unambiguous(pairs: Iterable[Pair]) -> list[Pair]:
     """Each question once. One that got different answers from different passages is left out."""
-    by_question: defaultdict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
+    by_question: defaultdict[str, dict[str, Pair]] = defaultdict(dict)
     for question, answer in pairs:
         by_question[question.casefold()][answer.casefold()] = (question, answer)
     return [pair for answers in by_question.values() if len(answers) == 1 for pair in answers.values()]
+
+
+def to_score_on(by_statement: list[list[Pair]]) -> set[Pair]:
+    """Up to a tenth of the pairs: only rewordings, if there are any, so that every fact is still taught."""
+    pairs = [pair for own in by_statement for pair in own]
+    rewordings = [pair for own in by_statement for pair in _rewordings(own)[:1]]
+    candidates = rewordings or pairs
+    count = max(1, round(_HELD_OUT_SHARE * len(pairs)))
+    return set(random.Random(0).sample(candidates, min(count, len(candidates))))
+
+
+def _rewordings(pairs: list[Pair]) -> list[Pair]:
+    """Those whose answer tells nothing that another one does not."""
+    return [
+        (question, answer)
+        for question, answer in pairs
+        if any(_stems(answer) - _stems(question) <= _stems(told) for other, told in pairs if other != question)
+    ]
 
 
 def _without_reasoning(reply: str) -> str:

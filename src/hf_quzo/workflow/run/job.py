@@ -18,7 +18,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.estimators.qrge.subspace import allows_subspace
 from hf_quzo.modeling.blocks import find_blocks
 from hf_quzo.modeling.loading import set_chat_template, skeleton
-from hf_quzo.tasks import Classification, Corpus, Example, Generation, Preference, Rewarded, hold_out
+from hf_quzo.tasks import Classification, Corpus, Example, Generation, Preference, Rewarded
 from hf_quzo.tasks.questions import statements_of
 from hf_quzo.tasks.scorers import Encoded, Scorer, scorer_for
 from hf_quzo.tasks.scorers.completions import CompletionScorer
@@ -94,13 +94,10 @@ class Job:
             needed = self.planned_steps() * self.rows_per_step
         self.train_rows, self.held_out_rows = encode_data(self.data, self.scorer, needed, self.usual_config.seed)
 
-    def add_questions(self, chats: list[Example]) -> None:
-        """Those that the model wrote on the documents. A tenth is held out, unless the user gave rows to score on."""
+    def add_questions(self, chats: list[Example], held_out: list[Example]) -> None:
+        """Those that the model wrote on the documents."""
         assert self._as_given is not None
         data = self._as_given
-        held_out: list[Example] = []
-        if data.held_out_from == TRAINING_DATA and len(chats) > 1:
-            chats, held_out = hold_out(chats)
         self.data = replace(data, train=chats + data.train, held_out=held_out + data.held_out, asks_questions=False)
         self.train_rows = []
         self.scorer.forget_notes()
@@ -164,10 +161,10 @@ class Job:
         algorithm = algorithm or self.likely_algorithm()
         if algorithm not in ("probe", "backprop"):
             return 500 if algorithm == "qrge2_per_row" else 1_000  # they learn one number a row, or one a step
+        for_few_rows = min(max(16 * epoch, 40), 100)  # a chat model is held better by more steps
         if self.data.passages:  # a fact has only a few rows, and must be met many times
-            return min(max(8 * epoch, 30), _MOST_DOCUMENT_STEPS)
+            return min(max(8 * epoch, for_few_rows), _MOST_DOCUMENT_STEPS)
         if isinstance(self.data.task, Generation):
-            for_few_rows = min(max(16 * epoch, 40), 100)  # a chat model is held better by more steps
             return min(max(2 * epoch, for_few_rows), 250)
         classes = len(self.data.task.labels) if isinstance(self.data.task, Classification) else 0
         return min(max(4 * epoch, 60), max(250, 10 * classes))

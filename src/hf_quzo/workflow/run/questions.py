@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from hf_quzo.errors import QuZOError
-from hf_quzo.tasks import Generation, UnusableRow, questions
+from hf_quzo.tasks import Example, Generation, UnusableRow, questions
 from hf_quzo.tasks.conversations import Conversation, said_by
 from hf_quzo.tasks.files.documents import Passage
 from hf_quzo.tasks.generation import chat_example
+from hf_quzo.tasks.questions import Pair
 from hf_quzo.tasks.scorers import scorer_for
 from hf_quzo.workflow.console import Console
+from hf_quzo.workflow.files.data import TRAINING_DATA
 from hf_quzo.workflow.files.output import RunFolder
 from hf_quzo.workflow.run.job import Job
 
@@ -49,8 +51,20 @@ def write_questions(job: Job, folder: RunFolder, console: Console) -> None:
         )
     covered = sum(map(bool, written))
     console.say(f"Questions {len(pairs):,} with a supported answer, on {covered:,} of {len(statements):,} statements")
-    chats = [said_by("user", question).followed_by(said_by("assistant", answer)) for question, answer in pairs]
-    job.add_questions(list(map(chat_example, chats)))
+    held_out = _held_out(written, pairs) if job.data.held_out_from == TRAINING_DATA and len(pairs) > 1 else set()
+    taught = [pair for pair in pairs if pair not in held_out]
+    job.add_questions(list(map(_as_chat, taught)), list(map(_as_chat, sorted(held_out))))
+
+
+def _held_out(written: list[list[Pair]], pairs: list[Pair]) -> set[Pair]:
+    usable = set(pairs)
+    by_statement = [[(question, answer) for question, answer in own if (question, answer) in usable] for own in written]
+    return questions.to_score_on(by_statement)
+
+
+def _as_chat(pair: Pair) -> Example:
+    question, answer = pair
+    return chat_example(said_by("user", question).followed_by(said_by("assistant", answer)))
 
 
 class _Writer:
@@ -58,7 +72,7 @@ class _Writer:
         self._job = job
         self._model = job.load(calibrated=False)
 
-    def pairs_for(self, statements: list[tuple[Passage, str]]) -> list[list[tuple[str, str]]]:
+    def pairs_for(self, statements: list[tuple[Passage, str]]) -> list[list[Pair]]:
         """For each statement, its questions with their answers."""
         lists = self._replies([questions.asking(passage, text) for passage, text in statements], _QUESTION_TOKENS)
         passages = [passage for passage, _ in statements]
