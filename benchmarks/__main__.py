@@ -24,7 +24,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--seeds", type=int, default=1, help="of each tuning run, where a suite takes several")
     parser.add_argument("--search", action="store_true", help="search again for a rival's settings that are on record")
     parser.add_argument(
-        "--keep_lora", action="store_true", help="in `quality`, use LoRA's stored cell where there is one"
+        "--keep_lora", action="store_true", help="in `quality`, use LoRA's cell where this machine stored one"
     )
     parser.add_argument("--minutes", type=float, default=180.0, help="in `paper_trial`, the time that its rows share")
     return parser
@@ -52,12 +52,10 @@ def main(arguments: list[str] | None = None) -> None:
         print("\n".join(names))
         return
     machine = describe_machine(options.device)
-    if options.store or options.keep_lora:
-        tables.check_machine(options.suite, machine)
     runner = Runner(options.work, options.data, options.device, options.seeds, options.search, minutes=options.minutes)
     if options.keep_lora:
-        runner.stored = tables.stored_rows(options.suite)
-    rows: dict[str, dict[str, str]] = {}
+        runner.stored = tables.read_results(options.suite).get(machine, {})
+    rows: tables.Rows = {}
     for name in names:
         rows[name] = {}
         for column, cell in suite.measure(runner, suite.ROWS[name]):

@@ -15,40 +15,33 @@ TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 AMOUNTS = ("loss", "mean_absolute_error")  # the other metrics are shares
 
 Cells = Iterator[tuple[str, str]]  # each with the name of its column
+Rows = dict[str, dict[str, str]]  # the cells, by the name of the row and then of the column
 
 
-def read_results(suite: str) -> dict[str, Any] | None:
+def read_results(suite: str) -> dict[str, Rows]:
+    """By machine, since a table never mixes two."""
     path = RESULTS / f"{suite}.json"
-    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
-
-
-def stored_rows(suite: str) -> dict[str, dict[str, str]]:
-    stored = read_results(suite)
-    return stored["rows"] if stored else {}
-
-
-def check_machine(suite: str, machine: str) -> None:
-    stored = read_results(suite)
-    if stored and stored["machine"] != machine:
-        raise SystemExit(
-            f"The stored rows of {suite} are from {stored['machine']}, and this is {machine}. A table has one machine: "
-            f"leave out --store and --keep_lora, or delete {RESULTS / suite}.json to start it anew."
-        )
+    return json.loads(path.read_text(encoding="utf-8"))["machines"] if path.exists() else {}
 
 
 def store_row(suite: str, machine: str, name: str, cells: dict[str, str], order: Sequence[str]) -> None:
-    """Rows that `order` no longer names are dropped. Several processes may store rows at once."""
+    """It replaces that row on any machine, and rows that `order` no longer names are dropped.
+
+    Several processes may store rows at once.
+    """
     with FileLock(RESULTS / ".lock"):
-        check_machine(suite, machine)
-        rows = stored_rows(suite)
-        rows[name] = cells
-        results = {"version": 1, "machine": machine, "rows": {key: rows[key] for key in order if key in rows}}
+        stored = read_results(suite)
+        for rows in stored.values():
+            rows.pop(name, None)
+        stored.setdefault(machine, {})[name] = cells
+        ordered = {where: {key: rows[key] for key in order if key in rows} for where, rows in stored.items()}
+        results = {"version": 2, "machines": {where: rows for where, rows in ordered.items() if rows}}
         text = json.dumps(results, indent=1, ensure_ascii=False)
         (RESULTS / f"{suite}.json").write_text(text + "\n", encoding="utf-8")
         write_page()
 
 
-def render(suite: str, machine: str, rows: dict[str, dict[str, str]]) -> str:
+def render(suite: str, machine: str, rows: Rows) -> str:
     fullest_first = sorted(rows.values(), key=len, reverse=True)
     columns = list(dict.fromkeys(column for cells in fullest_first for column in cells))
     lines = [f"`python -m benchmarks {suite}`, on {machine}:", "", _line(["", *columns])]
@@ -67,10 +60,9 @@ def fresh_page() -> str:
 
     def fill(match: re.Match[str]) -> str:
         opening, suite, closing = match.groups()
-        stored = read_results(suite)
-        if stored is None:
-            return f"{opening}`python -m benchmarks {suite}` has no stored results.\n\n{closing}"
-        return f"{opening}{render(suite, stored['machine'], stored['rows'])}\n\n{closing}"
+        rendered = [render(suite, machine, rows) for machine, rows in read_results(suite).items()]
+        text = "\n\n".join(rendered) or f"`python -m benchmarks {suite}` has no stored results."
+        return f"{opening}{text}\n\n{closing}"
 
     return TABLE.sub(fill, PAGE.read_text(encoding="utf-8"))
 

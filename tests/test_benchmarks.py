@@ -45,7 +45,7 @@ def test_the_page_has_the_stored_results():
 def test_stored_rows_are_rows_of_their_suite(suite):
     rows = importlib.import_module(f"benchmarks.suites.{suite}").ROWS
     assert rows
-    assert tables.stored_rows(suite).keys() <= rows.keys()
+    assert {name for stored in tables.read_results(suite).values() for name in stored} <= rows.keys()
 
 
 def test_a_table_is_filled_row_by_row_from_one_machine(tmp_path, monkeypatch):
@@ -65,9 +65,12 @@ def test_a_table_is_filled_row_by_row_from_one_machine(tmp_path, monkeypatch):
         "| `qrge2` | 1.00, 1.00 |  |\n| `qrge1` | 1.00, 1.00 | 1.06, 1.00 |\n\n<!-- end -->\nBelow.\n"
     )
     monkeypatch.setattr(entry, "describe_machine", lambda device: "a slide rule")
-    with pytest.raises(SystemExit, match="are from an abacus"):
-        entry.main(["directions", "--store"])
-    assert tables.PAGE.read_text() == page
+    entry.main(["directions", "qrge1", "--store"])
+    stored = {machine: list(rows) for machine, rows in tables.read_results("directions").items()}
+    assert stored == {"an abacus": ["`qrge2`"], "a slide rule": ["`qrge1`"]}
+    assert "| 1.00, 1.00 |\n\n`python -m benchmarks directions`, on a slide rule:" in tables.PAGE.read_text()
+    entry.main(["directions", "qrge2", "--store"])
+    assert "abacus" not in tables.PAGE.read_text()
 
 
 def test_rows_are_selected_by_a_part_or_the_whole_of_their_name():
