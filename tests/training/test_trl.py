@@ -115,7 +115,7 @@ def test_kto_raises_good_replies_and_lowers_bad_ones(reference, base, tmp_path):
 def test_kto_cuts_no_marked_reply(base, tmp_path):
     rows = [{"prompt": chat("Q"), "completion": chat("", "a" * n)[1:], "label": n < 3} for n in (1, 2, 3, 40)]
     args = QuZOKTOConfig(str(tmp_path), **QUIET, max_length=32)
-    with pytest.warns(UserWarning, match="Left out 1 rows"):
+    with pytest.warns(UserWarning, match=r"Left out 1 row\b"):
         trainer = QuZOKTOTrainer(base, args=args, train_dataset=Dataset.from_list(rows))
     replies = [trainer.processing_class.decode(ids) for ids in trainer.train_dataset["completion_ids"]]
     assert sorted(replies) == ["a</s>", "aa</s>", "aaa</s>"]
@@ -155,7 +155,7 @@ def test_sft_learns_every_reply_of_a_chat_past_the_models_context(base, tmp_path
 
 def test_sft_leaves_out_and_counts_a_row_that_it_would_cut_and_splits_plain_text(base, tmp_path):
     rows = [{"prompt": "Q", "completion": " A"}, {"prompt": "Q", "completion": " A" * 20}]
-    with pytest.warns(UserWarning, match="Left out 1 rows with more than 16 tokens"):
+    with pytest.warns(UserWarning, match="Left out 1 row with more than 16 tokens"):
         assert prepared(base, tmp_path, rows, max_length=16) == [("Q A</s>", " A</s>")]
     blocks = prepared(base, tmp_path, [{"text": "abcdefghij" * 4}], max_length=16)
     assert "".join(text for text, _ in blocks) == "abcdefghij" * 4 + "</s>"
@@ -178,6 +178,6 @@ def test_a_short_run_prepares_only_a_sample_of_a_large_data_set(base, tmp_path):
 def test_dpo_keeps_the_prompt_and_the_chosen_reply_whole_or_leaves_the_pair_out(base, tmp_path):
     rows = [{"prompt": "Q", "chosen": " a" * times, "rejected": " b" * 20} for times in (1, 20)]
     args = QuZODPOConfig(str(tmp_path), **QUIET, max_length=16)
-    with pytest.warns(UserWarning, match="Left out 1 rows"):
+    with pytest.warns(UserWarning, match=r"Left out 1 row\b"):
         (row,) = QuZODPOTrainer(base, args=args, train_dataset=Dataset.from_list(rows)).train_dataset
     assert [len(row[name]) for name in ("prompt_ids", "chosen_ids", "rejected_ids")] == [1, 3, 15]

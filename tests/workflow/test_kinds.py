@@ -241,5 +241,5 @@ def test_the_length_limit_follows_the_memory_and_the_rows_that_go_at_once(estima
 
 
 def test_a_predictor_warns_of_a_text_that_it_cut(tuned):
-    with pytest.warns(UserWarning, match="Truncated 1 rows"):
+    with pytest.warns(UserWarning, match=r"Truncated 1 row\b"):
         Predictor.from_pretrained(tuned / "regression")("4 + " * 50)

@@ -21,6 +21,7 @@ from hf_quzo.tasks.scorers.chats import ChatEncoder, ChatTokens
 from hf_quzo.tasks.scorers.plain_text import TextTokenizer
 from hf_quzo.tasks.task import UnusableRow, too_long
 from hf_quzo.training.losses import IGNORED
+from hf_quzo.wording import counted
 
 Row = dict[str, Any]
 
@@ -99,7 +100,7 @@ class _Mender(ABC):
         return {column: [row[column] for row in rows] for column in batch}
 
     def _losses(self) -> str:
-        losses = [f"{count:,} rows with {reason}" for reason, count in self._dropped.items()]
+        losses = [f"{counted(count, 'row')} with {reason}" for reason, count in self._dropped.items()]
         if "_chats" in vars(self):
             losses += [f"{count:,} replies with {reason}" for reason, count in self._chats.lost_replies.items()]
         return ", ".join(losses).replace("--", "")

@@ -16,6 +16,7 @@ from hf_quzo.storage import recover
 from hf_quzo.tasks import Example, Table, Task, UnusableRow, load_task
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source
+from hf_quzo.wording import counted
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.files.answers import check_output, rows_to_answer, with_answers
 from hf_quzo.workflow.files.data import count_reasons
@@ -62,7 +63,9 @@ def predict(
     requests = Requests(backend)
     z, calibration = load_calibrated(folder, requests.info["fingerprint"])
 
-    console.say(f"Texts     The provider's model reads {listed(task.input_columns)} of {len(examples):,} rows.")
+    console.say(
+        f"Texts     The provider's model reads {listed(task.input_columns)} of {counted(len(examples), 'row')}."
+    )
     answers = {}
     indices = list(examples)
     with console.bar("Predicting", len(indices), "row") as bar:
@@ -75,7 +78,9 @@ def predict(
             bar.update(len(batch))
     truncated = sum(example in requests.truncated for example in examples.values())
     if truncated:
-        console.say(f"Truncated {truncated:,} rows in the middle, to the server's {requests.limits.tokens:,} tokens")
+        console.say(
+            f"Truncated {counted(truncated, 'row')} in the middle, to the server's {requests.limits.tokens:,} tokens"
+        )
     return with_answers(table, answers, ["prediction", "confidence"], output, console)
 
 

@@ -9,6 +9,7 @@ from hf_quzo.errors import QuZOError
 from hf_quzo.tasks import Classification, Example, MultipleChoice, Task, TaskOptions, UnusableRow, infer_task
 from hf_quzo.tasks.cells import Row, label_key
 from hf_quzo.tasks.files import Source, read_splits
+from hf_quzo.wording import counted
 from hf_quzo.workflow.files.data import count_reasons
 from hf_quzo.workflow.reports.preview import losses
 
@@ -32,7 +33,9 @@ class PrivateData:
     def describe(self) -> str:
         lines = [f"Template  {self.task.template!r}", *losses(self.dropped, 0)]
         if self.repeated:
-            lines.append(f"Merged    {self.repeated:,} rows that repeat a text, which leaves {len(self.rows):,}")
+            lines.append(
+                f"Merged    {counted(self.repeated, 'row')} with a repeated text, which leaves {len(self.rows):,}"
+            )
         lines += [f"Note      {note}" for note in self.notes]
         return "\n".join(lines)
 

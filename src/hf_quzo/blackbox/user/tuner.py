@@ -28,6 +28,7 @@ from hf_quzo.storage import locked, recover
 from hf_quzo.tasks import Example, TaskOptions
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.files import Source
+from hf_quzo.wording import counted
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.files.data import take_task_options
 
@@ -80,7 +81,9 @@ class CBPTuner:
             self._folder.finish(private.task, outcome.vector, outcome.calibration, fingerprint, results)
         if requests.truncated:
             limit = f"the server's {requests.limits.tokens:,} tokens"
-            self._console.say(f"Truncated {len(requests.truncated):,} rows to {limit}, so the search left them out")
+            self._console.say(
+                f"Truncated {counted(len(requests.truncated), 'row')} to {limit}, so the search left them out"
+            )
         self._console.say(f"{report.describe(results)}\nThe vector is in {self._folder.path}")
         return results
 

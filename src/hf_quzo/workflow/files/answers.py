@@ -8,6 +8,7 @@ from typing import Any
 from hf_quzo.tasks import Table, Task, write_table
 from hf_quzo.tasks.cells import column_key
 from hf_quzo.tasks.files import Source, format_of
+from hf_quzo.wording import counted
 from hf_quzo.workflow.console import Console
 from hf_quzo.workflow.files.data import rows_to_score
 from hf_quzo.workflow.files.destinations import check_destination, note_as_ours
@@ -31,7 +32,7 @@ def with_answers(
     if output is not None:
         write_table(replace(table, columns=table.columns + names, rows=rows), output)
         note_as_ours(output)
-        console.say(f"Wrote {len(rows):,} rows to {output}, adding {' and '.join(names)}.")
+        console.say(f"Wrote {counted(len(rows), 'row')} to {output}, adding {' and '.join(names)}.")
     return rows
 
 

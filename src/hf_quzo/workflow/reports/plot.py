@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from hf_quzo.wording import counted
 from hf_quzo.workflow.console import clipped
 from hf_quzo.workflow.reports.report import AMOUNTS, NAMES, majority_baseline, number, tuned_scores
 
@@ -70,7 +71,7 @@ def _scores(axes: Axes, results: dict[str, Any]) -> None:
     tuned = tuned_scores(results)
     _bar(axes, "untuned", results["before"], name, _GREY)
     _bar(axes, "tuned", tuned, name, _BLUE)
-    caption = f"{tuned['rows']:,} rows"
+    caption = counted(tuned["rows"], "row")
     if (baseline := majority_baseline(tuned, name)) is not None:
         axes.axhline(baseline, color="black", linestyle=":", linewidth=1)
         caption += f"; dotted: majority, {baseline:.0%}"

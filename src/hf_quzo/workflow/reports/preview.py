@@ -8,6 +8,7 @@ from hf_quzo.tasks import Classification, Example, Feedback, MultiLabel, Multipl
 from hf_quzo.tasks.cells import listed
 from hf_quzo.tasks.feedback import is_good
 from hf_quzo.tasks.questions import statements_of
+from hf_quzo.wording import counted
 from hf_quzo.workflow.console import clipped
 from hf_quzo.workflow.files.data import Data, count_reasons
 
@@ -64,9 +65,11 @@ def describe(data: Data, *, in_full: bool = False, as_read: Callable[[int], list
 def losses(dropped: Counter[str], truncated: int, verb: str = "Dropped") -> list[str]:
     lines = []
     if dropped:
-        lines.append(f"{verb:<10}{dropped.total():,} rows: {count_reasons(dropped)}")
+        lines.append(f"{verb:<10}{counted(dropped.total(), 'row')}: {count_reasons(dropped)}")
     if truncated:
-        lines.append(f"Truncated {truncated:,} rows: early turns, or the middle of a text, did not fit (--max_length)")
+        lines.append(
+            f"Truncated {counted(truncated, 'row')}: early turns, or the middle of a text, did not fit (--max_length)"
+        )
     return lines
 
 

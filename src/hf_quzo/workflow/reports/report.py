@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from hf_quzo.wording import counted
 from hf_quzo.workflow.console import clipped, duration, gibibytes
 from hf_quzo.workflow.files.output import PLOT_FILE, REPLIES_FILE, RESULTS_FILE, SET_ASIDE_FOLDER
 
@@ -89,7 +90,7 @@ def verdict(results: dict[str, Any], *, advice: bool = True) -> str:
     if results.get("kept") == "untuned":
         line = f"Tuning did not help: {change}, so the untuned model was kept."
     elif results["comparison"]["verdict"] == "unclear":
-        line = f"Tuning did not help measurably: {change}, which could be chance on {tuned['rows']:,} rows."
+        line = f"Tuning did not help measurably: {change}, which could be chance on {counted(tuned['rows'], 'row')}."
     elif tuned[name] >= tuned.get("median_baseline", math.inf):
         line = f"Tuning did not help enough: {change}, no better than always giving the median."
     elif baseline is not None and tuned[name] <= baseline + 1e-9:
@@ -153,7 +154,7 @@ def _details(metrics: dict[str, Any]) -> list[str]:
         lines.append(f"{'majority baseline':<20}{metrics['majority_baseline']:.1%}")
     if "median_baseline" in metrics:
         lines.append(f"{'median baseline':<20}{metrics['median_baseline']:.3f}")
-    lines.append(f"On {metrics['rows']:,} rows, with 95% intervals.")
+    lines.append(f"On {counted(metrics['rows'], 'row')}, with 95% intervals.")
     return lines + _class_table(list(metrics.get("per_class", {}).items()))
 
 
