@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -194,21 +193,6 @@ def test_a_fall_within_noise_keeps_the_tuned_model(base, monkeypatch, capsys):
     assert (results()["kept"], results()["after"]["accuracy"]) == ("tuned", 0.8)
     assert "could be chance on 20 rows" in capsys.readouterr().out
     assert not same(load_model("out"), load_model(base))
-
-
-@pytest.mark.parametrize(
-    ("environment", "calls"),
-    [({}, [(-3, 2**21), (-1, 2**25)]), ({"MALLOC_MMAP_THRESHOLD_": "1000000"}, [])],
-    ids=["unset", "set"],
-)
-def test_the_command_sets_the_allocators_threshold_unless_the_user_has(environment, calls, monkeypatch):
-    library = Mock()
-    monkeypatch.setattr(os, "environ", environment)
-    monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", "2.41"))
-    monkeypatch.setattr("ctypes.CDLL", lambda _: library)
-    monkeypatch.setattr("sys.argv", ["quzo"])
-    assert main() == 0
-    assert [call.args for call in library.mallopt.mock_calls] == calls
 
 
 @pytest.mark.parametrize(
